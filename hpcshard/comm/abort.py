@@ -20,6 +20,7 @@ from types import TracebackType
 from hpcshard.comm.runtime import mpi
 from hpcshard.core.errors import PlannedExit
 from hpcshard.core.exit_hook import on_uncaught_exit
+from hpcshard.device.binding import gpu_fault
 
 _INTERRUPTED = 130
 _FORWARDING_SECONDS = 0.2  # Launchers drop the output that is still in transit at an abort.
@@ -114,8 +115,11 @@ def _report_in_turn(rank: int, size: int, report: Callable[[], None]) -> None:
     with contextlib.suppress(OSError, ValueError):
         sys.stdout.flush()
     time.sleep(_turn_seconds(rank))
-    print(f"hpcshard: rank {rank} of {size} ends the job:", file=sys.stderr)
+    host = os.uname().nodename
+    print(f"hpcshard: rank {rank} of {size} on {host} ends the job:", file=sys.stderr)
     report()
+    if fault := gpu_fault():  # It may have come to light as another error, or been caught.
+        print(f"hpcshard: the GPU of rank {rank} on {host} has failed: {fault}", file=sys.stderr)
     print(end="", file=sys.stderr, flush=True)
     time.sleep(_FORWARDING_SECONDS)
 

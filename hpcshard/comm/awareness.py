@@ -4,25 +4,32 @@ import ctypes
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hpcshard.comm.group import Group
-from hpcshard.comm.runtime import mpi
+from hpcshard.comm.runtime import gpu_at_start, mpi
 from hpcshard.core.errors import HpcshardError
+from hpcshard.device.binding import current_gpu
 
 OVERRIDE = "HPCSHARD_CUDA_AWARE"
 _QUERY = "MPIX_Query_cuda_support"
 _CRAY_GTL = "libmpi_gtl_cuda"
 _UCX_CUDA = "libuct_cuda"
+_OPEN_MPI_IPC = "mca_btl_smcuda"  # Unloaded at start-up if there is no CUDA context.
 _COMPONENT_HEAD_BYTES = 148  # Open MPI's mca_base_component_t, up to the end of its name.
 _YES, _NO = ("1", "true", "yes", "on", "enable"), ("0", "false", "no", "off", "disable")
+_START_CUDA_FIRST = (
+    'Create hpcshard.Mesh(device="cuda") before any other mesh and before anything imports '
+    "mpi4py.MPI. To use `comm=`, create one without it first"
+)
 
 
 @dataclass(frozen=True)
 class Awareness:
     aware: bool
     reason: str
+    remedy: str = f"Load a CUDA-aware MPI and switch its support on. If it is, set {OVERRIDE}=1"
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,8 @@ class Library:
     uses_ucx: bool
     loaded: frozenset[str]
     """The shared libraries in this process, without their suffixes."""
+    uses_ob1: bool = False
+    started_after_cuda: bool = True
 
 
 def loaded_mpi() -> Library:
@@ -45,8 +54,26 @@ def loaded_mpi() -> Library:
     symbols, banner = ctypes.CDLL(mpi().__file__), mpi().Get_library_version()
     query = getattr(symbols, _QUERY, None)
     answer = None if query is None else query() == 1
-    uses_ucx = _open_mpi_uses_ucx(symbols)
-    return Library(vendor, version, banner, answer, uses_ucx, _loaded_libraries())
+    uses_ucx, uses_ob1 = (_open_mpi_uses(layer, symbols) for layer in (b"ucx", b"ob1"))
+    loaded = _loaded_libraries()
+    in_time = gpu_at_start() is not None or _OPEN_MPI_IPC in loaded
+    return Library(vendor, version, banner, answer, uses_ucx, loaded, uses_ob1, in_time)
+
+
+def late_start() -> str | None:
+    """A warning, unless this rank's GPU is known to have had its context when MPI started."""
+    if gpu_at_start() not in (None, current_gpu()):
+        return (
+            f"MPI was started on GPU {gpu_at_start()}, but this rank now uses GPU {current_gpu()}, "
+            "so its messages may pass through the host or fail. Keep each rank on one GPU: give "
+            "meshes with `comm=` theirs through CUDA_VISIBLE_DEVICES"
+        )
+    if loaded_mpi().started_after_cuda:
+        return None
+    return (
+        "MPI was started before hpcshard had bound the GPU. An MPI that finds no CUDA context as "
+        f"it starts may pass GPU messages through the host, many times slower. {_START_CUDA_FIRST}"
+    )
 
 
 def cuda_awareness() -> Awareness:
@@ -61,8 +88,8 @@ def agreed_awareness(everyone: Group) -> Awareness:
     doubter = everyone.first_rank_with(not mine.aware)
     if doubter is None:
         return mine
-    rank, reason = everyone.broadcast((everyone.job_rank, mine.reason), doubter)
-    return Awareness(False, f"on rank {rank}, {reason}" if rank else reason)
+    rank, doubt = everyone.broadcast((everyone.job_rank, mine), doubter)
+    return replace(doubt, reason=f"on rank {rank}, {doubt.reason}") if rank else doubt
 
 
 def judge(library: Library, environ: Mapping[str, str]) -> Awareness:
@@ -102,6 +129,11 @@ def judge(library: Library, environ: Mapping[str, str]) -> Awareness:
         switches = ("OMPI_MCA_opal_cuda_support", "OMPI_MCA_mpi_cuda_support")
         if not any(setting(name) in ("1", "true", "yes") for name in switches):
             return Awareness(False, f"Open MPI before 5.0 needs {switches[0]}=true")
+    has_lost_ipc = library.uses_ob1 and library.version >= (5,) and not library.started_after_cuda
+    if library.query and has_lost_ipc:
+        # It would take GPU memory, but stage it in small pieces, far more slowly than we do.
+        reason = "MPI was started before CUDA, so that Open MPI has dropped CUDA IPC"
+        return Awareness(False, reason, _START_CUDA_FIRST)
     if library.query and library.uses_ucx:
         # Open MPI answers for itself, but leaves it to UCX to tell GPU memory from the host's.
         if _UCX_CUDA not in library.loaded:
@@ -118,13 +150,14 @@ def _allows_cuda(transports: str) -> bool:
     return not transports or is_listed != transports.startswith("^")
 
 
-def _open_mpi_uses_ucx(symbols: ctypes.CDLL) -> bool:
+def _open_mpi_uses(layer: bytes, symbols: ctypes.CDLL) -> bool:
     """It chooses at start-up, and no MPI call tells what it chose."""
     chosen = getattr(symbols, "mca_pml_base_selected_component", None)
-    return chosen is not None and b"\0ucx\0" in ctypes.string_at(chosen, _COMPONENT_HEAD_BYTES)
+    head = b"" if chosen is None else ctypes.string_at(chosen, _COMPONENT_HEAD_BYTES)
+    return b"\0%b\0" % layer in head
 
 
 def _loaded_libraries() -> frozenset[str]:
     maps = Path("/proc/self/maps")
     text = maps.read_text(errors="replace") if maps.exists() else ""
-    return frozenset(re.findall(r"/(lib\w+)[^/\n]*$", text, re.MULTILINE))
+    return frozenset(re.findall(r"/((?:lib|mca_)\w+)[^/\n]*$", text, re.MULTILINE))

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from hpcshard.comm import routes
 from hpcshard.comm.group import Group
 from hpcshard.comm.links import link_rounds
-from hpcshard.comm.transport import transport_for
+from hpcshard.comm.transport import Transport
 from hpcshard.device.gauge import filled, least_seconds
 from hpcshard.device.interface import Device
 
@@ -35,15 +36,18 @@ def pairings(nodes: Sequence[Sequence[int]]) -> list[dict[int, int]]:
 
 
 def measure_links(
-    group: Group, nodes: Sequence[Sequence[int]], device: Device
+    group: Group, nodes: Sequence[Sequence[int]], device: Device, transport: Transport
 ) -> list[Speed | None]:
     """This rank's speed to its partner in each round of `pairings`. Collective."""
-    transport, size = transport_for(device, group), 2 * device.message_bytes
+    size = 2 * device.message_bytes
     outgoing, incoming = filled(device, size), filled(device, size)
 
     def speed_to(peer: int) -> Speed:
+        whole = [routes.Message(peer, 0, size)]
+        route = routes.exchange(group.rank, group.size, whole, whole)
+
         def swap() -> None:
-            transport.exchange(group, [(peer, outgoing)], [(peer, incoming)]).wait()
+            transport.start(group, route, outgoing, incoming).wait()
 
         return Speed(latency=_latency(group, peer), bandwidth=size / least_seconds(swap, device))
 

@@ -3,14 +3,12 @@
 import math
 import os
 import time
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
 from hpcshard.comm.group import Group
-from hpcshard.comm.runtime import mpi
-from hpcshard.comm.transport import Exchange, Transport
+from hpcshard.comm.transport import HostTransport, Request, Transport
 from hpcshard.core.dtypes import Array
 from hpcshard.core.errors import HpcshardError
 from hpcshard.device.interface import Device
@@ -66,56 +64,24 @@ class Vote:
         return bool(self._total[0])
 
 
-class _HostMessage:
-    """An Exchange of one host array, at a tenth of the cost. Small layers feel the difference."""
-
-    __slots__ = ("_is_done", "_request", "_status")
-
-    def __init__(self, request: Any, status: Any) -> None:
-        self._request, self._status, self._is_done = request, status, False
-
-    def test(self) -> bool:
-        self._is_done = self._is_done or self._request.Test(self._status)
-        return self._is_done
-
-    def wait(self) -> list[bool]:
-        if not self.test():
-            self._is_done = self._request.Wait(self._status)
-        return [self._status.Get_count() > 0]
-
-
-Message = Exchange | _HostMessage
-
-
 class Links:
-    """Sends and receives flat arrays on a group that nothing else uses."""
+    """Sends and receives flat arrays on a group that nothing else uses.
+
+    A `control` message is a host array that may overtake data which still waits for the GPU.
+    """
 
     def __init__(self, group: Group, transport: Transport, device: Device) -> None:
         self.rank, self.device = group.rank, device
         self.job_ranks = group.allgather(group.job_rank)
-        self._group, self._transport = group, transport
+        self._group, self._data, self._control = group, transport, HostTransport(group)
         self._opened: set[Pair] = set()
-        self._comm, self._byte, self._status = group.comm, mpi().BYTE, mpi().Status
-        self.flush = transport.flush
-        self.nudge: Callable[[], object] = group.comm.Iprobe
-        """Lets MPI move what is under way. On many networks nothing moves between its calls."""
+        self.progress = transport.progress
 
-    def send(self, peer: int, arrays: Sequence[Array], tag: int) -> Message:
-        if self._is_simple(arrays):
-            request = self._comm.Isend((arrays[0].view(np.uint8), self._byte), peer, tag)
-            return _HostMessage(request, self._status())
-        return self._transport.exchange(self._group, [(peer, a) for a in arrays], (), tag)
+    def send(self, peer: int, array: Array, tag: int, *, control: bool = False) -> Request:
+        return (self._control if control else self._data).send(self._group, peer, array, tag)
 
-    def receive(self, peer: int, arrays: Sequence[Array], tag: int) -> Message:
-        if self._is_simple(arrays):
-            request = self._comm.Irecv((arrays[0].view(np.uint8), self._byte), peer, tag)
-            return _HostMessage(request, self._status())
-        return self._transport.exchange(self._group, (), [(peer, a) for a in arrays], tag)
-
-    def _is_simple(self, arrays: Sequence[Array]) -> bool:
-        """It must not overtake a message that still waits for the GPU."""
-        is_host = isinstance(arrays[0], np.ndarray)
-        return is_host and len(arrays) == 1 and not self._transport.has_unposted
+    def receive(self, peer: int, array: Array, tag: int, *, control: bool = False) -> Request:
+        return (self._control if control else self._data).receive(self._group, peer, array, tag)
 
     def open(self, pairs: Iterable[Pair], seconds: float | None) -> None:
         """Try each new link both ways. Every rank passes the same pairs.
@@ -136,7 +102,7 @@ class Links:
         turns = [(self.send, probe), (self.receive, echo)]
         name = f"the link between ranks {self.job_ranks[link[0]]} and {self.job_ranks[link[1]]}"
         for start, array in turns if self.rank < peer else reversed(turns):
-            if not wait_until(start(peer, [array], 0).test, seconds):
+            if not wait_until(start(peer, array, 0).test, seconds):
                 raise HpcshardError(
                     f"{name} carried no test message in {seconds:g} s. "
                     "Check the network and MPI with `hpcshard doctor`"

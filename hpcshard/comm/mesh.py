@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING
 from hpcshard.comm.abort import abort_job_on_failure
 from hpcshard.comm.group import Group
 from hpcshard.comm.roll_call import RollCall
-from hpcshard.comm.runtime import mpi, world
+from hpcshard.comm.routes import Teams
+from hpcshard.comm.runtime import bind_gpu_before_mpi, mpi, world
 from hpcshard.core.checks import one_of
 from hpcshard.core.errors import HpcshardError
 from hpcshard.core.grid import Grid
@@ -38,6 +39,8 @@ class Groups:
     sharding: Group
     pipeline: Group
     """The stages of this replica. Its rank is the stage's number."""
+    teams: Teams
+    """The replicas by sharding group or, if only one axis holds them, by node."""
     device: Device | None
     """The device that the user asked for. If None, the parameters decide."""
     replicas_roll: RollCall
@@ -65,6 +68,8 @@ class Members:
 
 def assemble(comm: Intracomm | None, device: str | None) -> Members:
     """Collective."""
+    if device == "cuda":
+        bind_gpu_before_mpi()
     if mpi().COMM_WORLD.size > 1:
         abort_job_on_failure()
     comm = _checked(comm)
@@ -82,7 +87,8 @@ class Mesh:
     """Splits a job's ranks into data x sharding x pipeline. Collective.
 
     The axis left unset takes the remaining ranks; sharding does if both are unset.
-    `device="cuda"` binds this rank's GPU, so create the mesh before any GPU array.
+    `device="cuda"` binds this rank's GPU and then starts MPI, so create the mesh before any GPU
+    array and before importing mpi4py.MPI.
 
     Sharding groups are kept within nodes where they fit. The order of a given `comm` is kept.
     `data`, `sharding` and `pipeline` are mpi4py communicators for your own messages.
@@ -128,6 +134,7 @@ class Mesh:
             data=replicas.split(shard_index, data_index),
             sharding=replicas.split(data_index, shard_index),
             pipeline=stages,
+            teams=_teams(grid, replicas.allgather(members.node)),
             device=members.device,
             replicas_roll=RollCall(replicas),
             stages_roll=RollCall(stages),
@@ -167,6 +174,15 @@ def _checked(comm: Intracomm | None) -> Intracomm:
     if comm != mpi().COMM_SELF:
         world()  # A copy or a part of a world of one is no better.
     return comm
+
+
+def _teams(grid: Grid, nodes: Sequence[int]) -> Teams:
+    """`nodes` has each replica's."""
+    has_both_axes = grid.data > 1 and grid.sharding > 1
+    teams: dict[int, list[int]] = {}
+    for replica, node in enumerate(nodes):
+        teams.setdefault(replica // grid.sharding if has_both_axes else node, []).append(replica)
+    return list(teams.values())
 
 
 def _place_on_node(group: Group) -> tuple[int, int]:

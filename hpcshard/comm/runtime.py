@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from hpcshard.core.errors import HpcshardError
+from hpcshard.device.binding import bind_gpu, current_gpu
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -21,13 +22,23 @@ _TASK_COUNTS = {
     "PMI_SIZE": "the launcher",
     "SLURM_STEP_NUM_TASKS": "srun",
 }
+# And of their number on their node.
+_LOCAL_RANKS = (
+    *("OMPI_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID"),
+    *("PALS_LOCAL_RANKID", "JSM_NAMESPACE_LOCAL_RANK", "FLUX_TASK_LOCAL_ID", "SLURM_LOCALID"),
+)
+_THREAD_LEVELS = ("single", "funneled", "serialized", "multiple")
+
+_gpu_at_start: int | None = None
 
 
 @functools.cache
 def mpi() -> Any:
     """The mpi4py.MPI module, with MPI started."""
+    global _gpu_at_start
     if "mpi4py.MPI" not in sys.modules:
         _yield_when_oversubscribed()
+        _gpu_at_start = current_gpu()
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
@@ -38,6 +49,37 @@ def mpi() -> Any:
             + "; ".join([first, *attempts[-1:]])
         ) from None
     return MPI
+
+
+def bind_gpu_before_mpi() -> None:
+    """MPI looks for a CUDA context as it starts, and without one gives up its quick GPU paths.
+
+    A rank that gets no GPU says so later, when all can hear it.
+    """
+    if "mpi4py.MPI" not in sys.modules:
+        with contextlib.suppress(HpcshardError):
+            bind_gpu(launched_local_rank(os.environ))
+
+
+def gpu_at_start() -> int | None:
+    """The GPU that had a context when MPI started. None also if the user started MPI."""
+    return _gpu_at_start
+
+
+def launched_local_rank(environ: Mapping[str, str]) -> int:
+    """This task's number on its node, as far as it can be known before MPI starts."""
+    given = (environ.get(name, "") for name in _LOCAL_RANKS)
+    return int(next(filter(str.isdecimal, given), 0))
+
+
+def require_calls_from_any_thread(why: str) -> None:
+    """Raise unless MPI lets threads take turns at calling it. `why` says who would."""
+    levels = {getattr(mpi(), f"THREAD_{name.upper()}"): name for name in _THREAD_LEVELS}
+    if (granted := mpi().Query_thread()) < mpi().THREAD_SERIALIZED:
+        raise HpcshardError(
+            f"{why}, but {library_name()} runs at the thread level {levels[granted]!r}. Set "
+            "MPI4PY_RC_THREAD_LEVEL=serialized, or load an MPI that was built with threads"
+        )
 
 
 def library_name() -> str:

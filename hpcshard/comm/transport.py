@@ -1,257 +1,274 @@
 """Moves arrays between ranks. They travel as bytes, so MPI needs no half-precision type.
 
-GPU arrays reach only Isend, Irecv and blocking collectives, since some MPIs crash on the others.
-MPI knows nothing of streams, so each call waits for the event of its own Transfer.
+Data goes by Isend and Irecv alone: MPIs pass GPU arrays in collectives through the host, or crash
+on them. MPI knows nothing of streams, so messages are posted once the event of their Transfer has
+passed. The few words of control that ranks agree by do not come here: see Group.
 """
 
 from __future__ import annotations
 
 import functools
-from collections import defaultdict, deque
-from collections.abc import Iterable, Sequence
-from typing import Any
+import os
+from collections import deque
+from itertools import repeat, starmap
+from typing import Any, Protocol
 
 import numpy as np
 
-from hpcshard.comm.awareness import OVERRIDE, agreed_awareness
+from hpcshard.comm import routes
+from hpcshard.comm.awareness import agreed_awareness, late_start
 from hpcshard.comm.group import Group
+from hpcshard.comm.routes import Batch, Route
 from hpcshard.comm.runtime import mpi
 from hpcshard.core.dtypes import Array
 from hpcshard.core.errors import log
-from hpcshard.device.interface import Device, Transfer, one_ahead
+from hpcshard.device.interface import Device, InPlace, Transfer
 
-PEERS_AT_ONCE = 64
-"""An exchange talks to this many peers each way at a time, whatever the number of ranks."""
+NOTHING = np.empty(0, np.uint8)
+"""For the side of a route that has no bytes."""
 
-Message = tuple[int, Array]
-"""A peer's rank in the group, and the array to send to it or to fill from it."""
-
-_NOTHING = np.empty(0, np.uint8)
+_UNUSED_TAG = 32767  # A probe that finds a message makes no progress.
 
 
-class Exchange:
-    """Point-to-point messages under way. Leave their arrays alone until it is done."""
+class Transport(Protocol):
+    """How arrays reach MPI. Each must be contiguous and smaller than 2 GiB.
+
+    MPI reads what the work queued so far on the caller's stream leaves in an array, and work that
+    is queued after completion sees what MPI wrote. Host arrays may take any path.
+    """
+
+    path: str
+    """One of host, direct and staged."""
+
+    def start(
+        self, group: Group, route: Route, source: Array, target: Array, tag: int = 0
+    ) -> Request:
+        """Messages between two ranks with one tag match in the order of the calls.
+
+        This never waits for the GPU. What is not ready is posted by later calls on this transport
+        and its requests, so keep up `progress` while waiting for a peer that needs it.
+        """
+
+    def send(self, group: Group, peer: int, array: Array, tag: int = 0) -> Request: ...
+
+    def receive(self, group: Group, peer: int, array: Array, tag: int = 0) -> Request: ...
+
+    def progress(self) -> None:
+        """Post what is ready, and let MPI work: on many networks nothing moves between calls."""
+
+    def broadcast(self, group: Group, array: Array) -> None:
+        """From the group's first rank. Blocks."""
+
+    def reduce_scatter(self, group: Group, array: Array, out: Array) -> None:
+        """Rank i gets the sum of the i-th equal parts, in an order that MPI chooses. Blocks."""
+
+
+class Request:
+    """The messages of a route, under way. Leave its arrays alone until it is done."""
+
+    __slots__ = (
+        *("_arrays", "_comm", "_incoming", "_is_done", "_next", "_outgoing", "_receives"),
+        *("_route", "_sends", "_statuses", "_tag", "_transfer", "_transport"),
+    )
 
     def __init__(
         self,
-        link: Transport,
+        transport: HostTransport,
         group: Group,
-        sends: Sequence[Message],
-        receives: Sequence[Message],
+        route: Route,
+        source: Array,
+        target: Array,
         tag: int,
     ) -> None:
-        self._link, self._comm, self._tag = link, group.comm, tag
-        self._transfer = transfer = link.transfer()
-        self._sources = sends  # Kept alive while they are copied.
-        self._targets = [_flat(array) for _, array in receives]
-        self._sends = [(peer, transfer.expose(_flat(array))) for peer, array in sends]
-        self._receives = [
-            (peer, transfer.expose(target, None))
-            for (peer, _), target in zip(receives, self._targets, strict=True)
-        ]
-        self._waves = _waves(group, sends, receives)
-        self._requests: list[Any] = []
-        self._awaited: Sequence[int] = ()
-        self._filled = [False] * len(receives)
-        self._is_done = False
+        self._transport, self._comm, self._route, self._tag = transport, group.comm, route, tag
+        self._transfer = transfer = transport.transfer()
+        is_in_place, source = target is source, _as_bytes(source)
+        outgoing = transfer.expose(source, route.reads)
+        target = source if is_in_place else _as_bytes(target)
+        incoming = outgoing if is_in_place else transfer.expose(target, None)
+        self._arrays = target, incoming, source, outgoing  # MPI's buffers do not keep them alive.
+        self._outgoing, self._incoming = _mpi_buffer(outgoing), _mpi_buffer(incoming)
+        self._sends: list[Any] = []
+        self._receives: list[Any] = []
+        self._statuses: list[Any] = []
+        self._next, self._is_done = 0, False
 
     def test(self) -> bool:
         """Whether it is done. Never blocks."""
-        self._link.post_ready()
-        if not self._is_done and not self._waves and self._complete(mpi().Request.Testall):
-            self._deliver()
+        if not self._is_done:
+            self._transport.post_ready()
+            # Asking the transfer again raises after a device fault, which MPI might wait out.
+            if self._is_posted() and self._transfer.is_ready() and self._phase_is_complete():
+                self._deliver()
         return self._is_done
 
-    def wait(self) -> list[bool]:
-        """For each receive, whether data came. An empty message leaves its array as it was."""
-        # The peer may answer only once it has a later message, which must be posted meanwhile.
-        while self._link.has_unposted and not self.test():
-            self._comm.Iprobe()  # Lets MPI move what is under way.
-        if not self._is_done:
-            self._complete(mpi().Request.Waitall)
-            self._deliver()
-        return self._filled
+    def wait(self) -> None:
+        while not self.test():
+            if self._transport.may_block_for(self):
+                self._complete(mpi().Request.Waitall)
+            else:
+                self._transport.progress()
+                os.sched_yield()
+
+    def filled(self) -> list[bool]:
+        """Once done: for each receive, whether it had data or else an empty message."""
+        return [status.Get_count() > 0 for status in self._statuses]
 
     def post(self) -> bool:
         """Post what can be posted without blocking. Returns whether that was all."""
-        while self._waves and self._transfer.is_ready() and self._complete(mpi().Request.Testall):
-            sends, self._awaited = self._waves.popleft()
-            incoming = (self._receives[index] for index in self._awaited)
-            outgoing = (self._sends[index] for index in sends)
-            self._requests = [
-                *(self._comm.Irecv(_as_bytes(data), peer, self._tag) for peer, data in incoming),
-                *(self._comm.Isend(_as_bytes(data), peer, self._tag) for peer, data in outgoing),
-            ]
-        return not self._waves
+        while not self._is_posted():
+            if not (self._transfer.is_ready() and self._phase_is_complete()):
+                return False
+            sends, receives = self._route.phases[self._next]
+            self._receives = self._posted(self._comm.Irecv, self._incoming, receives)
+            self._sends = self._posted(self._comm.Isend, self._outgoing, sends)
+            self._next += 1
+        return True
+
+    def _is_posted(self) -> bool:
+        return self._next == len(self._route.phases)
+
+    def _posted(self, post: Any, buffer: Any, batch: Batch) -> list[Any]:
+        """No Python code runs for a single message, and no view is made of its bytes."""
+        if not batch.peers:
+            return []
+        messages = zip(repeat(buffer), batch.extents, repeat(mpi().BYTE))
+        return list(map(post, messages, batch.peers, repeat(self._tag)))
+
+    def _phase_is_complete(self) -> bool:
+        return not (self._sends or self._receives) or self._complete(mpi().Request.Testall)
 
     def _complete(self, finish: Any) -> bool:
-        if self._requests:
-            statuses = [mpi().Status() for _ in self._requests]
-            if not finish(self._requests, statuses):
+        if self._sends:
+            if not finish(self._sends):
                 return False
-            for index, status in zip(self._awaited, statuses, strict=False):
-                self._filled[index] = status.Get_count() > 0
-            self._requests = []
+            self._sends = []
+        if self._receives:
+            statuses = list(starmap(mpi().Status, repeat((), len(self._receives))))
+            if not finish(self._receives, statuses):
+                return False
+            self._receives = []
+            self._statuses += statuses
         return True
 
     def _deliver(self) -> None:
-        arrivals = zip(self._targets, self._receives, self._filled, strict=True)
-        self._transfer.take_back([(target, data) for target, (_, data), ok in arrivals if ok])
+        target, incoming, *_ = self._arrays
+        if incoming is not target and any(self.filled()):
+            self._transfer.take_back([(target[run], incoming[run]) for run in self._route.writes])
         self._is_done = True
 
 
-class HostExchange:
-    """An Exchange of a few flat host arrays, which are ready at once, at a third of the cost."""
+class HostTransport:
+    """Implements Transport for host arrays. The GPU's transports lend theirs in other ways."""
 
-    __slots__ = ("_link", "_receives", "_requests")
+    path = "host"
 
-    def __init__(
-        self, link: Transport, group: Group, sends: Sequence[Message], receives: Sequence[Message]
-    ) -> None:
-        comm, self._link, self._receives = group.comm, link, len(receives)
-        self._requests = [comm.Irecv(_as_bytes(array), peer, 0) for peer, array in receives]
-        self._requests += [comm.Isend(_as_bytes(array), peer, 0) for peer, array in sends]
-
-    def wait(self) -> list[bool]:
-        self._link.flush()
-        statuses: list[Any] = []
-        mpi().Request.Waitall(self._requests, statuses)
-        return [status.Get_count() > 0 for status in statuses[: self._receives]]
-
-
-class Transport:
-    """Every array must be contiguous and smaller than 2 GiB.
-
-    MPI reads what the work queued so far on the caller's stream leaves in an array, and work that
-    is queued after completion sees what MPI wrote.
-    """
-
-    def __init__(self, device: Device, *, staged: bool = False) -> None:
-        self._device, self.staged = device, staged
-        self._unposted: deque[Exchange] = deque()
+    def __init__(self, everyone: Group) -> None:
+        self._probe = functools.partial(everyone.comm.Iprobe, tag=_UNUSED_TAG)
+        self._unposted: deque[Request] = deque()
 
     def transfer(self) -> Transfer:
-        return self._device.transfer(staged=self.staged)
+        return InPlace()
 
-    def exchange(
-        self, group: Group, sends: Sequence[Message], receives: Sequence[Message], tag: int = 0
-    ) -> Exchange:
-        """Messages between two ranks with one tag match in the order of the calls and the lists.
-
-        This never waits for the GPU. What is not ready is posted by a later call on this transport
-        or its exchanges, so `flush` before blocking anywhere else for a peer that needs it.
-        """
-        exchange = Exchange(self, group, sends, receives, tag)
-        if sends or receives:
-            self._unposted.append(exchange)
+    def start(
+        self, group: Group, route: Route, source: Array, target: Array, tag: int = 0
+    ) -> Request:
+        request = Request(self, group, route, source, target, tag)
+        self._unposted.append(request)
         self.post_ready()
-        return exchange
+        return request
 
-    def swap(
-        self, group: Group, sends: Sequence[Message], receives: Sequence[Message]
-    ) -> Exchange | HostExchange:
-        """An `exchange` of flat arrays that will only be waited for, and only once."""
-        is_one_wave = len(sends) + len(receives) <= PEERS_AT_ONCE
-        if self._device.asynchronous or self._unposted or not is_one_wave:
-            return self.exchange(group, sends, receives)
-        return HostExchange(self, group, sends, receives)
+    def send(self, group: Group, peer: int, array: Array, tag: int = 0) -> Request:
+        return self.start(group, routes.send(peer, array.nbytes), array, NOTHING, tag)
 
-    @property
-    def has_unposted(self) -> bool:
-        return bool(self._unposted)
+    def receive(self, group: Group, peer: int, array: Array, tag: int = 0) -> Request:
+        return self.start(group, routes.receive(peer, array.nbytes), NOTHING, array, tag)
 
     def post_ready(self) -> None:
         while self._unposted and self._unposted[0].post():
             self._unposted.popleft()
 
-    def flush(self) -> None:
-        """Post every exchange, waiting for the GPU if need be."""
-        while self._unposted:
-            self.post_ready()
+    def may_block_for(self, request: Request) -> bool:
+        """Not while another is unposted: the peer may answer only once it has that one."""
+        return not self._unposted or self._unposted[0] is request
 
-    def allgather(self, groups: Sequence[Group], arrays: Iterable[Array]) -> None:
-        """Complete each flat array, of which this rank holds one part.
-
-        The first group cuts an array into equal parts, one for each rank; the next group cuts this
-        rank's part again. `arrays` may queue the work that fills a part just before yielding it.
-        """
-        groups = [group for group in groups if group.size > 1]
-        if not groups:
-            deque(arrays, maxlen=0)
-            return
-
-        def opened(array: Array) -> tuple[Transfer, Array, Array, list[slice]]:
-            transfer, parts = self.transfer(), [slice(0, array.size)]
-            for group in groups:
-                share = (parts[-1].stop - parts[-1].start) // group.size
-                start = parts[-1].start + group.rank * share
-                parts.append(slice(start, start + share))
-            return transfer, array, transfer.expose(array, parts.pop()), parts
-
-        work = map(opened, arrays)
-        for transfer, array, data, parts in one_ahead(work) if self._device.asynchronous else work:
-            transfer.wait()
-            for group, part in zip(reversed(groups), reversed(parts), strict=True):
-                group.comm.Allgather(mpi().IN_PLACE, _as_bytes(data[part]))
-            transfer.take_back([(array, data)])
+    def progress(self) -> None:
+        self.post_ready()
+        self._probe()
 
     def broadcast(self, group: Group, array: Array) -> None:
-        """From the group's first rank."""
         if group.size > 1:
-            transfer = self.transfer()
-            data = transfer.expose(array) if group.rank == 0 else transfer.expose(array, None)
-            transfer.wait()
-            group.comm.Bcast(_as_bytes(data))
-            transfer.take_back([(array, data)] if group.rank else [])
+            route = routes.broadcast(group.rank, group.size, array.nbytes)
+            self.start(group, route, array, array).wait()
 
     def reduce_scatter(self, group: Group, array: Array, out: Array) -> None:
-        """Rank i gets the sum of the i-th equal parts, added in an order that MPI chooses."""
         transfer = self.transfer()
         terms, total = transfer.expose(array), transfer.expose(out, None)
-        transfer.wait()
+        while self._unposted or not transfer.is_ready():
+            self.progress()
         group.comm.Reduce_scatter_block(terms, total, mpi().SUM)
         transfer.take_back([(out, total)])
+
+
+class CudaAwareTransport(HostTransport):
+    """Implements Transport by handing MPI the GPU's own memory."""
+
+    path = "direct"
+
+    def __init__(self, everyone: Group, device: Device) -> None:
+        super().__init__(everyone)
+        self._device = device
+
+    def transfer(self) -> Transfer:
+        return self._device.transfer(staged=False)
+
+    def may_block_for(self, request: Request) -> bool:
+        """Never, since only polling notices a device fault."""
+        return False
+
+
+class StagedTransport(CudaAwareTransport):
+    """Implements Transport through pinned host memory, for any MPI."""
+
+    path = "staged"
+
+    def transfer(self) -> Transfer:
+        return self._device.transfer(staged=True)
 
 
 def transport_for(device: Device, everyone: Group) -> Transport:
     """Collective."""
     if device.kind == "cpu":
-        return Transport(device)
+        return HostTransport(everyone)
     awareness = agreed_awareness(everyone)
-    if not awareness.aware and everyone.size > 1 and everyone.rank == 0:
-        _announce_staging(awareness.reason)
-    return Transport(device, staged=not awareness.aware)
+    if awareness.aware:
+        late = late_start()
+        culprit = everyone.first_rank_with(late is not None)
+        warning = None if culprit is None else everyone.broadcast(late, culprit)
+    else:
+        warning = (
+            f"GPU messages are staged through host memory, since {awareness.reason}. The results "
+            f"are the same, but the direct path is faster. {awareness.remedy}"
+        )
+    if warning and everyone.size > 1 and everyone.rank == 0:
+        _warn_once(warning)
+    return (CudaAwareTransport if awareness.aware else StagedTransport)(everyone, device)
 
 
 @functools.cache
-def _announce_staging(reason: str) -> None:
-    log.warning(
-        "hpcshard: GPU messages are staged through host memory, since %s. The results are the "
-        "same, but a CUDA-aware MPI is faster; if this is one, set %s=1",
-        reason,
-        OVERRIDE,
-    )
+def _warn_once(message: str) -> None:
+    log.warning("hpcshard: %s", message)
 
 
-def _waves(
-    group: Group, sends: Sequence[Message], receives: Sequence[Message]
-) -> deque[tuple[Sequence[int], Sequence[int]]]:
-    """The indices of the sends and the receives that are posted together."""
-    if len(sends) + len(receives) <= PEERS_AT_ONCE:
-        return deque([(range(len(sends)), range(len(receives)))] if sends or receives else [])
-    # Both ends of a message reckon the same distance, so neither waits for a later wave.
-    waves: defaultdict[int, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
-    for index, (peer, _) in enumerate(sends):
-        waves[(peer - group.rank) % group.size // PEERS_AT_ONCE][0].append(index)
-    for index, (peer, _) in enumerate(receives):
-        waves[(group.rank - peer) % group.size // PEERS_AT_ONCE][1].append(index)
-    return deque(waves[wave] for wave in sorted(waves))
-
-
-def _flat(array: Array) -> Array:
+def _as_bytes(array: Array) -> Array:
+    if not array.size:
+        return NOTHING
     assert array.flags.c_contiguous
-    return array if array.ndim == 1 else array.reshape(-1)
+    return (array if array.ndim == 1 else array.reshape(-1)).view(np.uint8)
 
 
-def _as_bytes(array: Array) -> list[Any]:
-    return [array.view(np.uint8) if array.size else _NOTHING, mpi().BYTE]
+def _mpi_buffer(data: Array) -> Any:
+    """mpi4py would ask a GPU array for its memory again in every message, which is slow."""
+    if isinstance(data, np.ndarray):
+        return data
+    return mpi().buffer.fromaddress(data.data.ptr, data.nbytes)

@@ -1,11 +1,12 @@
 """Finds CuPy and this rank's GPU, and explains what is missing when there is none."""
 
+import ctypes
 import os
 from dataclasses import dataclass
 
 from hpcshard.core.errors import HpcshardError
 
-_INSUFFICIENT_DRIVER, _NO_DEVICE = 35, 100  # cudaError_t
+_INSUFFICIENT_DRIVER, _NO_DEVICE, NOT_READY = 35, 100, 600  # cudaError_t
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,31 @@ def bind_gpu(local_rank: int) -> Binding:
         ) from None
     name = runtime.getDeviceProperties(index)["name"].decode()
     return Binding(index, visible, name, runtime.deviceGetPCIBusId(index))
+
+
+def current_gpu() -> int | None:
+    """The GPU on which this thread has a context, whichever library made it. Starts nothing."""
+    driver, index = _loaded_driver(), ctypes.c_int()
+    return index.value if driver and driver.cuCtxGetDevice(ctypes.byref(index)) == 0 else None
+
+
+def gpu_fault() -> str | None:
+    """The name of the error that has left this thread's GPU unusable, if one has."""
+    driver, context, name = _loaded_driver(), ctypes.c_void_p(), ctypes.c_char_p()
+    if not driver or driver.cuCtxGetCurrent(ctypes.byref(context)) != 0 or not context:
+        return None
+    status = driver.cuStreamQuery(None)
+    if status in (0, NOT_READY):
+        return None
+    driver.cuGetErrorName(status, ctypes.byref(name))
+    return name.value.decode() if name.value else f"CUDA error {status}"
+
+
+def _loaded_driver() -> ctypes.CDLL | None:
+    try:
+        return ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+    except OSError:
+        return None
 
 
 def _count_gpus() -> int:

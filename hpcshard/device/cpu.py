@@ -13,7 +13,7 @@ from hpcshard.core.dtypes import NAME_OF, HostArray, wide
 from hpcshard.device import cpu_kernels
 from hpcshard.device.cpu_kernels import compiled
 from hpcshard.device.cpu_threads import parts_of, side_by_side, thread_count
-from hpcshard.device.interface import ALIGNMENT, BLOCK, WHOLE, Device, Formula, Operands, Transfer
+from hpcshard.device.interface import ALIGNMENT, BLOCK, Device, Formula, InPlace, Operands, Transfer
 
 _KERNEL_TYPES = {"bfloat16": np.uint16, "float16": np.int16}
 _ARRAYS = (np.ndarray, np.generic)
@@ -22,22 +22,6 @@ _CACHED_BYTES = 16 << 20
 _LEAST_STREAMED_BYTES = 64 << 10  # Below this, calling the kernel costs more than it saves.
 _PAGE = 4096
 _places = itertools.count(0, 3 * ALIGNMENT)
-
-
-class _InPlace:
-    """Implements Transfer. Host arrays are always ready, and are written where they lie."""
-
-    def expose(self, array: HostArray, valid: slice | None = WHOLE) -> HostArray:
-        return array
-
-    def is_ready(self) -> bool:
-        return True
-
-    def wait(self) -> None:
-        """Nothing is queued."""
-
-    def take_back(self, pairs: Sequence[tuple[HostArray, HostArray]]) -> None:
-        """Nothing was copied."""
 
 
 class CpuDevice:
@@ -75,7 +59,7 @@ class CpuDevice:
         """Work is done when its call returns."""
 
     def transfer(self, *, staged: bool) -> Transfer:
-        return _InPlace()
+        return InPlace()
 
     def empty(self, count: int, dtype: np.dtype[Any]) -> HostArray:
         return _aligned(np.empty, count, dtype)
@@ -137,7 +121,10 @@ class CpuDevice:
         *,
         fresh: bool,
         bins: HostArray | None = None,
+        spans: Sequence[slice] | None = None,
     ) -> None:
+        if spans is not None:
+            terms = [term[span] for term, span in zip(terms, spans, strict=True)]
         # Sums that will have left the cache before they are read need not pass through it.
         streaming = fresh and len(terms) <= 2 and getattr(out.base, "nbytes", 0) > _CACHED_BYTES
         bins = _NO_BINS if bins is None else bins

@@ -1,8 +1,7 @@
 """The CUDA device: CuPy arrays and the kernels of kernels.cu."""
 
-import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import cupy
@@ -12,8 +11,8 @@ from hpcshard.core.dtypes import NAME_OF, Array, HostArray
 from hpcshard.core.errors import HpcshardError
 from hpcshard.device import cuda_kernels
 from hpcshard.device.cpu import CpuDevice
-from hpcshard.device.cuda_kernels import MAX_TERMS, TEAM, THREADS, VECTOR_BYTES, words
-from hpcshard.device.interface import BLOCK, Device, Formula, Operands, Transfer
+from hpcshard.device.cuda_kernels import MAX_PIECES, MAX_TERMS, TEAM, THREADS, VECTOR_BYTES, words
+from hpcshard.device.interface import BLOCK, CACHE_RELEASERS, Device, Formula, Operands, Transfer
 from hpcshard.device.streams import DirectTransfer, StagedTransfer, Streams, copy, mark, pinned
 
 _BYTE = np.dtype(np.uint8)
@@ -67,13 +66,11 @@ class CudaDevice:
 
     def empty(self, count: int, dtype: np.dtype[Any]) -> Array:
         self._streams.current()
-        with self._allocating(count * dtype.itemsize):
-            return cupy.empty(count, dtype)
+        return self._allocating(count * dtype.itemsize, cupy.empty, count, dtype)
 
     def zeros(self, count: int, dtype: np.dtype[Any]) -> Array:
         self._streams.current()
-        with self._allocating(count * dtype.itemsize):
-            return cupy.zeros(count, dtype)
+        return self._allocating(count * dtype.itemsize, cupy.zeros, count, dtype)
 
     def flattened(self, array: Array, *, copy: bool) -> Array:
         if copy or not array.flags.c_contiguous:
@@ -94,8 +91,8 @@ class CudaDevice:
         if source.dtype == target.dtype and target.itemsize <= 8:
             # As integers, the copy needs neither bfloat16 support nor care for subnormals.
             target, source = (array.view(f"u{array.itemsize}") for array in (target, source))
-        with self._allocating(source.nbytes):  # Overlapping arrays need a temporary one.
-            cupy.copyto(target, source, casting="unsafe")
+        # Overlapping arrays need a temporary one.
+        self._allocating(source.nbytes, cupy.copyto, target, source, "unsafe")
 
     def upload(self, array: HostArray) -> Array:
         uploaded, stream = self.empty(array.size, array.dtype), self._streams.current()
@@ -148,11 +145,12 @@ class CudaDevice:
             if span[-1]:
                 rows.append((covered, *span))
                 covered += _round_up(span[-1], BLOCK)
-        if len(rows) == 1:
-            self._sweep("pack_one", buffer.dtype, covered, buffer, words(*rows[0]))
-        elif rows:
+        if len(rows) > MAX_PIECES:
             table = self.upload(np.array(rows, np.int64))
             self._sweep("pack_many", buffer.dtype, covered, buffer, table, np.int64(len(rows)))
+        elif rows:
+            table = cuda_kernels.pieces_structure(rows)
+            self._sweep("pack_few", buffer.dtype, covered, buffer, table, np.int64(len(rows)))
         self._streams.hold_back_earlier()
 
     def ordered_sum(
@@ -163,12 +161,17 @@ class CudaDevice:
         *,
         fresh: bool,
         bins: Array | None = None,
+        spans: Sequence[slice] | None = None,
     ) -> None:
-        length = terms[0].size
+        length, dtype = terms[0].size, terms[0].dtype
+        addresses = [term.data.ptr for term in terms]
+        if spans is not None:
+            length, step = spans[0].stop - spans[0].start, dtype.itemsize
+            addresses = [at + span.start * step for at, span in zip(addresses, spans, strict=True)]
         for first in range(0, len(terms), MAX_TERMS):
-            some, dtype = terms[first : first + MAX_TERMS], terms[0].dtype
+            some = addresses[first : first + MAX_TERMS]
             structure = np.zeros(1, cuda_kernels.terms_structure(NAME_OF[dtype]))
-            structure["arrays"][0, : len(some)] = [term.data.ptr for term in some]
+            structure["arrays"][0, : len(some)] = some
             with np.errstate(over="ignore"):
                 structure["weights"][0, : len(some)] = weights[first : first + MAX_TERMS]
             size, count, is_fresh = map(np.int64, (length, len(some), fresh and first == 0))
@@ -204,10 +207,15 @@ class CudaDevice:
         if grid:
             self._kernels[name][kernel]((grid,), (THREADS,), arguments)
 
-    @contextlib.contextmanager
-    def _allocating(self, size: int) -> Iterator[None]:
+    def _allocating(self, size: int, call: Callable[..., Array], *arguments: object) -> Array:
+        """Make a call that needs `size` bytes, if need be from other libraries' caches."""
         try:
-            yield
+            return call(*arguments)
+        except cupy.cuda.memory.OutOfMemoryError:
+            for release in CACHE_RELEASERS:
+                release()
+        try:
+            return call(*arguments)
         except cupy.cuda.memory.OutOfMemoryError:
             free, total = (value >> 20 for value in cupy.cuda.runtime.memGetInfo())
             raise HpcshardError(

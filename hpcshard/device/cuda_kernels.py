@@ -1,6 +1,7 @@
 """Compiles kernels.cu, and lays out the structures that its kernels take by value."""
 
 import functools
+from collections.abc import Sequence
 from importlib import resources
 from typing import Any
 
@@ -14,12 +15,14 @@ from hpcshard.device.interface import BLOCK, Column
 
 THREADS = 256
 VECTOR_BYTES = 16
-MAX_TERMS = 32
+MAX_TERMS = 64
 """Terms that one launch of the ordered sum adds."""
+MAX_PIECES = 64
+"""Pieces that a launch can take as its argument. More need a table on the GPU."""
 TEAM = 8
 """Threads that share a norm block."""
 
-NAMES = ("pack_one", "pack_many", "ordered_sum", "add_squares", "adam", "sgd")
+NAMES = ("pack_few", "pack_many", "ordered_sum", "add_squares", "adam", "sgd")
 
 
 def source() -> str:
@@ -31,6 +34,7 @@ def options(dtype: str) -> tuple[str, ...]:
         "ELEMENT": dtype,
         "THREADS": THREADS,
         "MAX_TERMS": MAX_TERMS,
+        "MAX_PIECES": MAX_PIECES,
         "TEAM": TEAM,
         "BLOCK": BLOCK,
         "BIN_BITS": exact.BIN_BITS,
@@ -61,6 +65,12 @@ def build(dtype: str) -> dict[str, Any]:
 def words(*values: int) -> Any:
     """A structure of pointers and indices. CuPy passes an array of one element by value."""
     return np.array(values, np.int64).view(f"V{8 * len(values)}")
+
+
+def pieces_structure(rows: Sequence[Sequence[int]]) -> Any:
+    table = np.zeros((MAX_PIECES, len(rows[0])), np.int64)
+    table[: len(rows)] = rows
+    return table.reshape(-1).view(f"V{table.nbytes}")
 
 
 @functools.cache

@@ -35,8 +35,7 @@ class Reading:
 
 
 def gauge(device: Device) -> Reading:
-    source, target = (filled(device, _COPY_BYTES) for _ in range(2))
-    bandwidth = 2 * _COPY_BYTES / least_seconds(lambda: device.assign(target, source), device)
+    bandwidth = 2 * copy_bandwidth(device)  # Each byte is read and written.
     if device.kind == "cpu":
         return Reading("cpu", "host", host_memory(), _flops(np, "f4", device), None, bandwidth)
     cupy = importlib.import_module("cupy")
@@ -44,6 +43,12 @@ def gauge(device: Device) -> Reading:
     card, (_, memory) = runtime.deviceGetPCIBusId(runtime.getDevice()), runtime.memGetInfo()
     single, half = (_flops(cupy, dtype, device) for dtype in ("f4", "f2"))
     return Reading("cuda", card, memory, single, half, bandwidth)
+
+
+def copy_bandwidth(device: Device) -> float:
+    """The bytes that it copies in a second."""
+    source, target = (filled(device, _COPY_BYTES) for _ in range(2))
+    return _COPY_BYTES / least_seconds(lambda: device.assign(target, source), device)
 
 
 def release_cache(device: Device) -> None:

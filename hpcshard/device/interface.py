@@ -1,6 +1,6 @@
 """What the optimizer needs of a device. Every implementation gives the same bits."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, Literal, Protocol, TypeVar
@@ -16,6 +16,9 @@ BLOCK = 128
 """Elements in a norm block. Tensors and slices start on block edges."""
 
 WHOLE = slice(None)
+
+CACHE_RELEASERS: list[Callable[[], None]] = []
+"""Each frees the GPU memory that another library holds unused. Called when ours runs out."""
 
 Formula = Literal["adam", "sgd"]
 T = TypeVar("T")
@@ -60,13 +63,29 @@ class Transfer(Protocol):
         """The array or a stand-by of its size, whose `valid` part has its values once ready."""
 
     def is_ready(self) -> bool:
-        """Whether the exposed arrays may now be read and written."""
+        """Whether the exposed arrays may now be read and written. Raises after a device fault."""
 
     def wait(self) -> None:
         """Block until ready."""
 
     def take_back(self, pairs: Sequence[tuple[Array, Array]]) -> None:
         """Let later work find in each array what was written to its exposed form."""
+
+
+class InPlace:
+    """Implements Transfer for host arrays, which are always ready and written where they lie."""
+
+    def expose(self, array: HostArray, valid: slice | None = WHOLE) -> HostArray:
+        return array
+
+    def is_ready(self) -> bool:
+        return True
+
+    def wait(self) -> None:
+        """Nothing is queued."""
+
+    def take_back(self, pairs: Sequence[tuple[HostArray, HostArray]]) -> None:
+        """Nothing was copied."""
 
 
 class Device(Protocol):
@@ -148,11 +167,13 @@ class Device(Protocol):
         *,
         fresh: bool,
         bins: Array | None = None,
+        spans: Sequence[slice] | None = None,
     ) -> None:
         """`out += weight * widen(term)` for each term in turn, rounding after every operation.
 
         With `fresh`, the first product replaces what `out` held. Terms may stop short of `out`.
-        With `bins`, this also does `add_squares(bins, out)`.
+        With `bins`, this also does `add_squares(bins, out)`. With `spans`, the i-th term is
+        `terms[i][spans[i]]`, of which a GPU need make no view.
         """
 
     def add_squares(self, bins: Array, values: Array) -> None:

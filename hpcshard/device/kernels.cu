@@ -115,16 +115,27 @@ __device__ __forceinline__ void copy_piece(Stored* buffer, const Piece piece) {
         to[k] = k < piece.count ? piece.source[k] : Element::absent();
 }
 
-KERNEL pack_one(Stored* buffer, const Piece piece) { copy_piece(buffer, piece); }
-
-KERNEL pack_many(Stored* buffer, const Piece* __restrict__ pieces, Index piece_count) {
+template <class Table>
+__device__ __forceinline__ Piece own_piece(const Table& pieces, Index piece_count) {
     Index low = 0, high = piece_count;
     while (high - low > 1) {
         const Index middle = (low + high) / 2;
         if (pieces[middle].start <= first_element()) low = middle;
         else high = middle;
     }
-    copy_piece(buffer, pieces[low]);
+    return pieces[low];
+}
+
+struct Pieces {
+    Piece at[MAX_PIECES];
+};
+
+KERNEL pack_few(Stored* buffer, const Pieces pieces, Index piece_count) {
+    copy_piece(buffer, own_piece(pieces.at, piece_count));
+}
+
+KERNEL pack_many(Stored* buffer, const Piece* pieces, Index piece_count) {
+    copy_piece(buffer, own_piece(pieces, piece_count));
 }
 
 // The ordered sum.

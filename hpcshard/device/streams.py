@@ -13,6 +13,7 @@ import numpy as np
 
 from hpcshard.core.dtypes import Array, HostArray
 from hpcshard.core.errors import HpcshardError
+from hpcshard.device.binding import NOT_READY
 from hpcshard.device.interface import WHOLE
 
 Stream = Any
@@ -53,7 +54,7 @@ class Streams:
 
     def scratch(self, count: int, dtype: np.dtype[Any]) -> HostArray:
         """Pinned memory from CuPy's pool, which knows nothing of streams: see `hold`."""
-        while self._held and self._held[0][0].done:
+        while self._held and has_passed(self._held[0][0]):
             self._held.popleft()
         return pinned(count, dtype, pooled=True)
 
@@ -70,7 +71,7 @@ class DirectTransfer:
         self._ready: Event | None = None
 
     def is_ready(self) -> bool:
-        return self._ready is None or bool(self._ready.done)
+        return self._ready is None or has_passed(self._ready)
 
     def wait(self) -> None:
         if self._ready is not None:
@@ -120,6 +121,14 @@ class StagedTransfer(DirectTransfer):
 def mark(stream: Stream) -> Event:
     """An event behind all that is queued on the stream."""
     return stream.record(cupy.cuda.Event(disable_timing=True))
+
+
+def has_passed(event: Event) -> bool:
+    """CuPy's `Event.done` would stay false for ever after a device fault. This raises."""
+    status: int = cupy.cuda.runtime.eventQuery(event.ptr)
+    if status not in (0, NOT_READY):
+        raise cupy.cuda.runtime.CUDARuntimeError(status)
+    return status == 0
 
 
 def copy(target: Array, source: Array, stream: Stream) -> None:

@@ -43,7 +43,6 @@ class Bus:
     def send(self, edge: Edge, item: Any) -> None:
         if sender := self._senders.get(edge):
             sender.send(item)
-            self._links.flush()  # A GPU's message must not wait behind the next task's work.
         else:
             self._actors[edge.target].mailbox[edge].append(item)
 

@@ -80,7 +80,6 @@ class Carrier:
     def _fire(self, actor: Actor, work: Work, origin: Callable[[Edge], str]) -> None:
         bus = self._bus
         if actor.task.collective and self._replicas:
-            self._links.flush()
             vote = self._vote(self._replicas, bus.stopped)
             if not self._wait(vote.test, for_replicas=True):
                 raise self._stall(actor.waiting)
@@ -108,6 +107,7 @@ class Carrier:
             bus.return_credit(edge)
 
     def _fail(self, actor: Actor, error: TaskError) -> None:
+        self._links.device.synchronize()  # Raises if the GPU has failed, which ends the job.
         error.args = (f"in {actor.firing}, {error}",)
         self._failure, self._bus.stopped = error, True
         self._give_up_at = time.monotonic() + GRACE_SECONDS
@@ -133,8 +133,13 @@ class Carrier:
 
     def _wait(self, is_done: Callable[[], bool], *, for_replicas: bool = False) -> bool:
         seconds = self._give_up_at - time.monotonic() if self._failure else self._stall_seconds
+
+        def poll() -> bool:
+            self._links.progress()  # Messages leave as the GPU finishes them.
+            return is_done()
+
         with self._clock.reduce if for_replicas else self._clock.pipeline_wait:
-            return wait_until(is_done, seconds)
+            return wait_until(poll, seconds)
 
     def _placed(self, actor: Actor) -> str:
         edge = actor.waits_on()

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hpcshard.comm.links import Links, Message
+from hpcshard.comm.links import Links
+from hpcshard.comm.transport import Request
 from hpcshard.core.dtypes import Array
 from hpcshard.core.errors import HpcshardError
 from hpcshard.pipeline import forms
@@ -33,7 +34,7 @@ class _End:
         self.edge, self._links, self._peer, self._tag = edge, links, peer, tag
         self._forms: dict[int, Form] = {}
         self._kinds: Sequence[int] = ()
-        self._sends: deque[Message] = deque()
+        self._sends: deque[Request] = deque()
 
     def has_sent_all(self) -> bool:
         while self._sends and self._sends[0].test():
@@ -67,7 +68,7 @@ class Sender(_End):
                     f"it has agreed on {agreed} for microbatches of this size, but got {form}. "
                     "Shapes and dtypes may depend only on the number of samples, so pad the inputs"
                 )
-        self._sends.append(self._links.send(self._peer, messages, self._tag))
+        self._sends += [self._links.send(self._peer, array, self._tag) for array in messages]
         self._sent += 1
         self.has_sent_all()  # Lets go of earlier arrays.
 
@@ -75,14 +76,15 @@ class Sender(_End):
         """None if no credit has come. Otherwise, whether the target has stopped."""
         if not (self._credits_due and self._next_credit.test()):
             return None
-        (has_stopped,) = self._next_credit.wait()
+        (has_stopped,) = self._next_credit.filled()
         self._credits_due -= 1
         self._await_credit()
         return has_stopped
 
     def _await_credit(self) -> None:
         if self._credits_due:
-            self._next_credit = self._links.receive(self._peer, [self._credit], self._tag + 1)
+            credit, tag = self._credit, self._tag + 1
+            self._next_credit = self._links.receive(self._peer, credit, tag, control=True)
 
 
 class _Buffer(NamedTuple):
@@ -94,8 +96,8 @@ class Receiver(_End):
     def __init__(self, edge: Edge, links: Links, peer: int, tag: int) -> None:
         super().__init__(edge, links, peer, tag)
         self._spare: defaultdict[int, list[_Buffer]] = defaultdict(list)
-        self._posted: deque[tuple[Message, int, _Buffer]] = deque()
-        self._asked: tuple[Message, Array] | None = None
+        self._posted: deque[tuple[list[Request], int, _Buffer]] = deque()
+        self._asked: tuple[Request, Array] | None = None
         """The receive for a form. What follows it cannot be posted until it has come."""
 
     def begin(self, kinds: Sequence[int]) -> None:
@@ -105,16 +107,16 @@ class Receiver(_End):
     def deliver(self, mailbox: deque[Any]) -> bool:
         """Hand over the next item if it has come. Returns whether anything moved."""
         if self._posted:
-            if not self._posted[0][0].test():
+            if not all(map(Request.test, self._posted[0][0])):
                 return False
-            exchange, kind, buffer = self._posted.popleft()
-            mailbox.append(self._copy(kind, buffer) if exchange.wait()[0] else STOP)
+            requests, kind, buffer = self._posted.popleft()
+            mailbox.append(self._copy(kind, buffer) if requests[0].filled()[0] else STOP)
             self._spare[kind].append(buffer)
             return True
         if not (self._asked and self._asked[0].test()):
             return False
-        (exchange, message), self._asked = self._asked, None
-        if exchange.wait()[0]:
+        (request, message), self._asked = self._asked, None
+        if request.filled()[0]:
             self._forms[self._kinds[self._next]] = forms.decoded(message)
         else:
             mailbox.append(STOP)
@@ -128,23 +130,28 @@ class Receiver(_End):
         self._window += 1
         self._post_ahead()  # First, so that the item which the credit allows finds its receive.
         credit = _FLAG if stopped else _EMPTY
-        self._sends.append(self._links.send(self._peer, [credit], self._tag + 1))
+        self._sends.append(self._links.send(self._peer, credit, self._tag + 1, control=True))
 
     def _copy(self, kind: int, buffer: _Buffer) -> Any:
         """A layer may keep its input, or pass it on, for longer than the edge's credit lasts."""
-        arrays = [None if array is None else array.copy() for array in buffer.arrays]
+        arrays = [self._copy_of(array) for array in buffer.arrays]
         return tuple(arrays) if self._forms[kind].is_tuple else arrays[0]
+
+    def _copy_of(self, array: Array | None) -> Array | None:
+        if array is None or isinstance(array, np.ndarray):
+            return None if array is None else array.copy()
+        return self._links.device.flattened(array, copy=True).reshape(array.shape)
 
     def _post_ahead(self) -> None:
         while self._next < min(self._window, len(self._kinds)) and not self._asked:
             kind = self._kinds[self._next]
             if kind not in self._forms:
                 message = np.zeros(forms.FORM_BYTES, np.uint8)
-                self._asked = self._links.receive(self._peer, [message], self._tag), message
+                self._asked = self._links.receive(self._peer, message, self._tag), message
                 return
             buffer = self._spare[kind].pop() if self._spare[kind] else self._new_buffer(kind)
-            exchange = self._links.receive(self._peer, buffer.pieces, self._tag)
-            self._posted.append((exchange, kind, buffer))
+            requests = [self._links.receive(self._peer, to, self._tag) for to in buffer.pieces]
+            self._posted.append((requests, kind, buffer))
             self._next += 1
 
     def _new_buffer(self, kind: int) -> _Buffer:

@@ -95,7 +95,7 @@ class Pipeline(EngineOwner):
         state = self._engine.state
         self._links = Links(groups.pipeline.split(0, 0), self._engine.link, state.device)
         self._chunks = {
-            chunk: Chunk(members, len(names), state.device, self._links.nudge)
+            chunk: Chunk(members, len(names), state.device, self._links.progress)
             for chunk, members in placed.items()
         }
         self._carriers: dict[str, Carrier] = {}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from hpcshard.planning.job import Job, Layer
 from hpcshard.planning.schedule_costs import live_passes
 from hpcshard.planning.stages import Stage
-from hpcshard.sharding.pool import IN_FLIGHT
+from hpcshard.sharding.pool import buffers_in_use
 
 USABLE = 0.9
 """The share of a device that a plan may fill. The rest is for libraries and fragmentation."""
@@ -39,11 +39,12 @@ def memory_of(job: Job, stages: Sequence[Stage], replicas: int, kind: str) -> tu
     """For each stage, on devices of that kind."""
     memories = []
     for number, stage in enumerate(stages):
+        under_way = _bucket_buffers(job, stage, replicas, kind) + _link_buffers(stage)
         in_step = Memory(
             weights=stage.weights,
             gradient_sums=stage.sums + (stage.whole_sums if job.stage == 1 else 0),
             optimizer=stage.state,
-            buffers=stage.tables + _bucket_buffers(job, stage, replicas) + _link_buffers(stage),
+            buffers=stage.tables + under_way,
             gradients=max(layer.bytes for chunk in stage.chunks for layer in chunk),
             activations=activations(job, stage.chunks, number, len(stages), replicas),
         )
@@ -53,12 +54,10 @@ def memory_of(job: Job, stages: Sequence[Stage], replicas: int, kind: str) -> tu
     return tuple(memories)
 
 
-def _bucket_buffers(job: Job, stage: Stage, replicas: int) -> int:
-    if job.reduction == "native":
-        receiving = 1 + (replicas > 1)
-    else:
-        receiving = min(stage.buckets, IN_FLIGHT) if replicas > 1 else 0
-    return (receiving + min(stage.packed_buckets, max(receiving, 1))) * stage.largest_bucket
+def _bucket_buffers(job: Job, stage: Stage, replicas: int, kind: str) -> int:
+    native = job.reduction == "native"
+    count = buffers_in_use(kind, replicas, stage.buckets, stage.packed_buckets, native=native)
+    return count * stage.largest_bucket
 
 
 def _link_buffers(stage: Stage) -> int:

@@ -19,6 +19,7 @@ from hpcshard.sharding.layout import (
     wire_itemsize,
 )
 from hpcshard.sharding.model import Model, plan_model
+from hpcshard.sharding.pool import sends_copies
 
 MESSAGE_BYTES = {"cpu": 2 << 20, "cuda": 16 << 20}
 """Each device's `message_bytes`. Importing the devices would load Numba or CUDA."""
@@ -88,8 +89,9 @@ def stages_of(job: Job, pipeline: int, replicas: int, kind: str) -> tuple[Stage,
                 handed_on[a][b] = handed_on[a].get(b, Flow()) + Flow(layers[-1].output, 1)
     model = plan_model(given, job.ties, job.frozen)
     cap = job.bucket_bytes or default_bucket_bytes(MESSAGE_BYTES[kind], replicas)
+    full = sends_copies(kind, replicas)
     return tuple(
-        _totalled(job, model, number, replicas, cap, tuple(chunks[number::pipeline]), handed)
+        _totalled(job, model, number, replicas, cap, full, tuple(chunks[number::pipeline]), handed)
         for number, handed in enumerate(handed_on)
     )
 
@@ -100,10 +102,11 @@ def _totalled(
     number: int,
     replicas: int,
     cap: int,
+    full: bool,
     chunks: tuple[tuple[Layer, ...], ...],
     handed_on: dict[int, Flow],
 ) -> Stage:
-    layout, repeats = _abridged_layout(model.stages[number], replicas, cap, job.sends_sums)
+    layout, repeats = _abridged_layout(model.stages[number], replicas, cap, job.sends_sums, full)
 
     def total(buckets: Iterable[Bucket], measure: Callable[[Bucket], int]) -> int:
         return sum(repeats[bucket.index] * measure(bucket) for bucket in buckets)
@@ -143,16 +146,16 @@ def _totalled(
 
 
 def _abridged_layout(
-    tensors: Sequence[Tensor], replicas: int, cap: int, widened: bool
+    tensors: Sequence[Tensor], replicas: int, cap: int, widened: bool, full: bool
 ) -> tuple[Layout, list[int]]:
     """A layout in which one bucket stands for all of a tensor's full ones, and for how many."""
-    stripe, abridged, full = BLOCK * replicas, [], []
+    stripe, abridged, counts = BLOCK * replicas, [], []
     for tensor in tensors:
         itemsize = wire_itemsize(tensor.dtype, widened=widened)
         capacity = max(min(cap, MAX_BUCKET_BYTES) // itemsize // stripe, 1) * stripe
         count, rest = divmod(tensor.size, capacity)
         abridged.append(replace(tensor, shape=(capacity + rest,)) if count > 1 else tensor)
-        full.append(max(count, 1))
-    layout = plan_layout(abridged, replicas, cap, widened=widened)
+        counts.append(max(count, 1))
+    layout = plan_layout(abridged, replicas, cap, widened=widened, full=full)
     firsts = (bucket.segments[0] for bucket in layout.buckets)
-    return layout, [1 if first.start else full[first.tensor] for first in firsts]
+    return layout, [1 if first.start else counts[first.tensor] for first in firsts]

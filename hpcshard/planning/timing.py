@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hpcshard.comm.transport import PEERS_AT_ONCE
+from hpcshard.comm.routes import PEERS_AT_ONCE
 from hpcshard.core.dtypes import HostArray, is_half
 from hpcshard.core.grid import Grid
 from hpcshard.planning.fabric import Fabric

@@ -101,6 +101,8 @@ class Accumulator:
         """A `borrowed` gradient may change once this returns; any other, once `end` does."""
         assert self._open is not None
         self._put(self._index(name, gradient, self._open.chunk), gradient, borrowed=borrowed)
+        if self._wiring.device.asynchronous:  # Earlier buckets may have been packed by now.
+            self._wiring.link.progress()
 
     def put_packed(self, tensors: Sequence[int], packed: Array) -> None:
         """Neighbours in a packed bucket, in its order and with its padding. Unchecked, borrowed."""

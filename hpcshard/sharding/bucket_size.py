@@ -9,6 +9,7 @@ from hpcshard.comm.mesh import Groups
 from hpcshard.core.errors import log
 from hpcshard.device.interface import Device
 from hpcshard.sharding.layout import Layout, Tensor, plan_layout, wire_itemsize
+from hpcshard.sharding.pool import sends_copies
 from hpcshard.sharding.settings import MIB, Settings
 
 _LARGEST_DEFAULT_BUCKET = 256 * MIB
@@ -40,7 +41,8 @@ def agreed_layout(
         cap = _measured_bucket(tensors, settings, device, groups)
     elif cap is None:
         cap = default_bucket_bytes(device.message_bytes, replicas)
-    layout = plan_layout(tensors, replicas, cap, widened=widened)
+    full = sends_copies(device.kind, replicas)
+    layout = plan_layout(tensors, replicas, cap, widened=widened, full=full)
     with groups.everyone.failing_together():  # Ranks could run different versions of hpcshard.
         groups.replicas.require_same("the layout", {"its hash": layout.fingerprint()})
     largest = max(

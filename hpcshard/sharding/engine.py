@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from hpcshard.comm.mesh import Groups
+from hpcshard.comm.routes import slices_by_team
 from hpcshard.comm.transport import transport_for
 from hpcshard.core import exact
 from hpcshard.core.clock import Clock
@@ -18,7 +19,7 @@ from hpcshard.sharding.bucket_size import agreed_layout
 from hpcshard.sharding.gradients import GradientShard
 from hpcshard.sharding.layout import Tensor
 from hpcshard.sharding.model import plan_model, tensors_of
-from hpcshard.sharding.pool import IN_FLIGHT, BufferPool
+from hpcshard.sharding.pool import BufferPool
 from hpcshard.sharding.reduction import Wiring
 from hpcshard.sharding.rules import Rule, comparable, learning_rate
 from hpcshard.sharding.settings import Settings
@@ -70,15 +71,18 @@ class Engine:
 
         self.clock = Clock()
         self.link = link = transport_for(device, groups.everyone)
+        native, grid = settings.reduction == "native", groups.grid
+        # MPI's reduce-scatter decides by itself who gets which slice.
+        by_grid = [grid.slice_of(replica) for replica in range(grid.replicas)]
+        slices = by_grid if native else slices_by_team(groups.teams)
         with groups.everyone.failing_together():  # One rank's device may be short of memory.
-            weights = FlatWeights(layout, groups, device, link)
+            weights = FlatWeights(layout, groups, device, link, slices)
             self._ties = Ties(model, layout, groups.pipeline, device, link)
             self._shard = GradientShard(layout, device)
             self.state = TrainingState(settings, model, layout, groups, device, weights, self._ties)
             self._updater = Updater(self.state, self._shard, self.clock)
-        # Each bucket in flight has an inbox and may be packed; each dtype has one being filled.
-        pool = BufferPool(device, bucket_bytes, kept=2 * IN_FLIGHT + len(weights.flat))
-        wiring = Wiring(groups, device, link, pool, self._shard, self.clock)
+            pool = BufferPool(device, layout, bucket_bytes, native=native)
+        wiring = Wiring(groups, device, link, pool, self._shard, self.clock, slices)
         self.accumulator = Accumulator(layout, settings, wiring)
         self.last_result: StepResult | None = None
         self.last_microbatches = range(1)
@@ -95,7 +99,6 @@ class Engine:
 
     def _step(self, rules: Sequence[Rule]) -> StepResult:
         state, groups, accumulator = self.state, self.state.groups, self.accumulator
-        self.link.flush()
         accumulator.complete()
         try:
             with groups.everyone.failing_together():

@@ -51,13 +51,20 @@ class GradientShard:
             self._filled.add(bucket.index)
         return self.sums(bucket)
 
-    def add(self, bucket: Bucket, terms: Sequence[Array], weights: Sequence[float]) -> None:
-        """Terms may stop short of the slice's padding."""
+    def add(
+        self,
+        bucket: Bucket,
+        terms: Sequence[Array],
+        weights: Sequence[float],
+        spans: Sequence[slice] | None = None,
+    ) -> None:
+        """As in `Device.ordered_sum`. Terms may stop short of the slice's padding."""
         fresh = bucket.index not in self._filled
         is_last = self._rounds[bucket.chunk] == self._expected_rounds[bucket.chunk]
         squaring = is_last and self._layout.first_tensor(bucket).tie is None
         bins = self._bins if squaring else None
-        self._device.ordered_sum(self.sums(bucket), terms, weights, fresh=fresh, bins=bins)
+        sums = self.sums(bucket)
+        self._device.ordered_sum(sums, terms, weights, fresh=fresh, bins=bins, spans=spans)
         self._filled.add(bucket.index)
         if squaring:
             self._squared.add(bucket.index)

@@ -147,16 +147,24 @@ def wire_itemsize(dtype: str, *, widened: bool) -> int:
 
 
 def plan_layout(
-    tensors: Sequence[Tensor], replicas: int, bucket_bytes: int, *, widened: bool = False
+    tensors: Sequence[Tensor],
+    replicas: int,
+    bucket_bytes: int,
+    *,
+    widened: bool = False,
+    full: bool = False,
 ) -> Layout:
-    """No bucket exceeds `bucket_bytes`, unless that is less than one block for each replica."""
+    """No bucket exceeds `bucket_bytes`, unless that is less than one block for each replica.
+
+    With `full`, every tensor that fits into a bucket is packed.
+    """
     stripe = BLOCK * replicas
     bucket_bytes = min(bucket_bytes, MAX_BUCKET_BYTES)
     capacities = {
         dtype: max(bucket_bytes // wire_itemsize(dtype, widened=widened) // stripe, 1) * stripe
         for dtype in DTYPES
     }
-    drafts = _draft_buckets(tensors, capacities)
+    drafts = _draft_buckets(tensors, capacities, 1 if full else _OWN_BUCKET_SHARE)
     lengths = [round_up(max(draft.used, 1), stripe) for draft in drafts]
     leaders = [tensors[draft.segments[0].tensor] for draft in drafts]
 
@@ -197,7 +205,9 @@ class _Draft:
     used: int
 
 
-def _draft_buckets(tensors: Sequence[Tensor], capacities: dict[str, int]) -> list[_Draft]:
+def _draft_buckets(
+    tensors: Sequence[Tensor], capacities: dict[str, int], own_share: float
+) -> list[_Draft]:
     drafts: list[_Draft] = []
     filling: dict[tuple[str, int, bool], _Draft] = {}
     for index in reversed(range(len(tensors))):
@@ -206,7 +216,7 @@ def _draft_buckets(tensors: Sequence[Tensor], capacities: dict[str, int]) -> lis
         if tensor.frozen and not tensor.stored:
             continue
         # All uses of a tied weight are cut alike, so that one rank owns the same part of each.
-        if tensor.tie is not None or size > capacity * _OWN_BUCKET_SHARE:
+        if tensor.tie is not None or size > capacity * own_share:
             for start in range(0, max(size, 1), capacity):
                 length = min(capacity, size - start)
                 drafts.append(_Draft(False, [Segment(index, start, length, 0)], length))

@@ -4,10 +4,12 @@ import functools
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import NamedTuple, Protocol
 
+from hpcshard.comm import routes
 from hpcshard.comm.mesh import Groups
-from hpcshard.comm.transport import Exchange, HostExchange, Transport
+from hpcshard.comm.transport import NOTHING, Request, Transport
 from hpcshard.core.clock import Clock
 from hpcshard.core.dtypes import DTYPES, NAME_OF, Array, wide
 from hpcshard.device.interface import Device
@@ -15,12 +17,10 @@ from hpcshard.sharding.gradients import GradientShard
 from hpcshard.sharding.layout import Bucket, Layout
 from hpcshard.sharding.pool import IN_FLIGHT, BufferPool, Lease
 
-_SHAPES_REMEMBERED = 16
+_PLANS_REMEMBERED = 128
 
 
 class Reduction(Protocol):
-    lingering: int
-    """How many of the latest buckets may still be travelling when `submit` returns."""
     sends_data: bool
     """Whether submitted data goes to other ranks as it is, and not into a local sum."""
 
@@ -47,15 +47,28 @@ class Wiring:
     pool: BufferPool
     shard: GradientShard
     clock: Clock
+    slices: Sequence[int]
+    """The slice of every bucket that each replica owns."""
+
+
+class _Plan(NamedTuple):
+    """This replica's part in the reduce-scatter of buckets of one shape."""
+
+    route: routes.Route
+    senders: list[int]
+    """In the order of the route's receives."""
+    spans: list[slice]
+    """By replica, where its term lies: this one's in its own bucket, and others' in the inbox."""
 
 
 class _Flight(NamedTuple):
     bucket: Bucket
-    exchange: Exchange | HostExchange
-    own: Array | None
-    received: list[tuple[int, Array]]
+    plan: _Plan
+    request: Request
+    data: Array | None
     weights: Sequence[float]
-    leases: tuple[Lease | None, ...]
+    inbox: Lease
+    outbox: Lease | None
 
 
 class OrderedReduction:
@@ -64,41 +77,29 @@ class OrderedReduction:
     def __init__(self, wiring: Wiring, *, widened: bool) -> None:
         self._wiring, self._widened = wiring, widened
         self._replicas = wiring.groups.replicas
-        slices = [wiring.groups.grid.slice_of(r) for r in range(self._replicas.size)]
-        me, size = self._replicas.rank, self._replicas.size
-        # Each rank starts with another peer, so that they do not all send to one at once.
-        self._peers = [(me + distance) % size for distance in range(1, size)]
         self._flights: deque[_Flight] = deque()
-        self._parts = functools.lru_cache(_SHAPES_REMEMBERED)(
-            functools.partial(_parts, slices, me, self._peers)
+        self._plan = functools.lru_cache(_PLANS_REMEMBERED)(
+            functools.partial(_plan, wiring.slices, self._replicas.rank)
         )
-        self.lingering = IN_FLIGHT - 1 if self._peers else 0
-        self.sends_data = bool(self._peers)
+        self.sends_data = self._replicas.size > 1
 
     def submit(
         self, bucket: Bucket, data: Array | None, weights: Sequence[float], lease: Lease | None
     ) -> None:
-        if not self._peers:
+        wiring = self._wiring
+        if not self.sends_data:
             if data is not None:
-                self._wiring.shard.add(bucket, [data], weights)
-            self._wiring.pool.give_back(lease)
+                wiring.shard.add(bucket, [data], weights)
+            wiring.pool.give_back(lease)
             return
-        me, width = self._replicas.rank, bucket.slice_length
         dtype = wide(bucket.dtype) if self._widened else bucket.dtype
-        inbox = self._wiring.pool.take(bucket.length, dtype)
-        mine, theirs = self._parts(width, bucket.travelling)
-
-        # An empty message tells the owner that this replica's gradient is absent.
-        outgoing = inbox.array[:0] if data is None else data
-        sends = [(peer, outgoing[part]) for peer, part in theirs] if weights[me] else []
-        count = mine.stop - mine.start
-        senders = [peer for peer in reversed(self._peers) if count and weights[peer]]
-        receives = [(peer, inbox.array[peer * width : peer * width + count]) for peer in senders]
-
-        exchange = self._wiring.link.swap(self._replicas, sends, receives)
-        own = data[mine] if data is not None and count else None
-        self._flights.append(_Flight(bucket, exchange, own, receives, weights, (inbox, lease)))
-        if len(self._flights) >= IN_FLIGHT:
+        inbox = wiring.pool.take(bucket.length, dtype)
+        shape = bucket.slice_length, bucket.travelling, DTYPES[dtype].itemsize
+        plan = self._plan(*shape, bytes(map(bool, weights)), data is not None)
+        source = NOTHING if data is None else data
+        request = wiring.link.start(self._replicas, plan.route, source, inbox.array)
+        self._flights.append(_Flight(bucket, plan, request, data, weights, inbox, lease))
+        if len(self._flights) >= IN_FLIGHT[wiring.device.kind]:
             self._land()
 
     def drain(self) -> None:
@@ -106,33 +107,51 @@ class OrderedReduction:
             self._land()
 
     def _land(self) -> None:
-        flight = self._flights.popleft()
-        filled = flight.exchange.wait()
-        terms = {peer: term for (peer, term), ok in zip(flight.received, filled, strict=True) if ok}
-        if flight.own is not None:
-            terms[self._replicas.rank] = flight.own
-        if order := sorted(terms):
-            weights = [flight.weights[replica] for replica in order]
-            self._wiring.shard.add(flight.bucket, [terms[replica] for replica in order], weights)
-        self._wiring.pool.give_back(*flight.leases)
+        bucket, plan, request, data, weights, inbox, outbox = self._flights.popleft()
+        request.wait()
+        me, order = self._replicas.rank, list(compress(plan.senders, request.filled()))
+        if data is not None and plan.spans[me].start < plan.spans[me].stop:
+            order.append(me)
+        if order:
+            order.sort()
+            terms = [data if replica == me else inbox.array for replica in order]
+            spans = [plan.spans[replica] for replica in order]
+            self._wiring.shard.add(bucket, terms, [weights[replica] for replica in order], spans)
+        self._wiring.pool.give_back(inbox, outbox)
 
 
-def _parts(
-    slices: Sequence[int], me: int, peers: Sequence[int], width: int, travelling: int
-) -> tuple[slice, list[tuple[int, slice]]]:
-    """What this replica owns of a bucket's travelling elements, and each peer that owns any."""
+def _plan(
+    slices: Sequence[int],
+    me: int,
+    width: int,
+    travelling: int,
+    itemsize: int,
+    has_microbatch: bytes,
+    has_data: bool,
+) -> _Plan:
+    """A replica with no microbatch sends nothing, and one with no data sends empty messages."""
 
-    def part(replica: int) -> slice:
+    def owned(replica: int) -> slice:
         start = slices[replica] * width
         return slice(start, max(start, min(start + width, travelling)))
 
-    return part(me), [(peer, part(peer)) for peer in peers if slices[peer] * width < travelling]
+    def message(peer: int, span: slice) -> routes.Message:
+        return routes.Message(peer, span.start * itemsize, span.stop * itemsize)
+
+    size, count = len(slices), owned(me).stop - owned(me).start
+    spans = [slice(replica * width, replica * width + count) for replica in range(size)]
+    spans[me] = owned(me)
+    peers = [replica for replica in range(size) if replica != me]
+    owners = [peer for peer in peers if has_microbatch[me] and slices[peer] * width < travelling]
+    sends = [message(peer, owned(peer) if has_data else slice(0, 0)) for peer in owners]
+    receives = [message(peer, spans[peer]) for peer in peers if count and has_microbatch[peer]]
+    route = routes.exchange(me, size, sends, receives)
+    return _Plan(route, [peer for phase in route.phases for peer in phase.receives.peers], spans)
 
 
 class NativeReduction:
     """MPI_Reduce_scatter_block within the sharding group, then across the data group."""
 
-    lingering = 0
     sends_data = False
 
     def __init__(self, wiring: Wiring) -> None:
@@ -166,7 +185,6 @@ class NativeReduction:
 class LocalSums:
     """Stage 1: a full gradient sum on every rank, reduced once a step."""
 
-    lingering = 0
     sends_data = False
 
     def __init__(self, layout: Layout, wiring: Wiring) -> None:

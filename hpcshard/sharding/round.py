@@ -6,7 +6,7 @@ from hpcshard.core.dtypes import Array
 from hpcshard.core.errors import HpcshardError
 from hpcshard.device.interface import BLOCK
 from hpcshard.sharding.layout import Bucket, Layout, Segment, round_up
-from hpcshard.sharding.pool import Lease
+from hpcshard.sharding.pool import Lease, sends_copies
 from hpcshard.sharding.reduction import Reduction, Wiring
 
 
@@ -27,6 +27,7 @@ class Round:
         self._places, self._buckets, self._weights = layout.places, buckets, weights
         self._reduction, self._device, self._pool = reduction, wiring.device, wiring.pool
         self._reducing = wiring.clock.reduce
+        self._sends_copies = reduction.sends_data and sends_copies(self._device.kind, len(weights))
         self._submitted = 0
         self._missing = {bucket.index: len(bucket.segments) for bucket in buckets}
         self._arrived: set[int] = set()
@@ -91,14 +92,8 @@ class Round:
         for bucket, segment in places:
             self._large[bucket.index] = flat[segment.start : segment.start + segment.length]
             self._missing[bucket.index] = 0
-        # A borrowed gradient is sent from where it lies, and must have left before this returns.
-        # On a GPU its last piece is copied instead, and travels while the next is computed.
-        in_place = borrowed and is_next
-        lingering = self._reduction.lingering if in_place and self._device.asynchronous else 0
-        for bucket, _ in places[::-1][:lingering]:
-            self._pack(bucket, [(0, self._large.pop(bucket.index))])
         self._submit_full()
-        if in_place and not lingering:
+        if borrowed and is_next and not self._sends_copies:  # It is sent from where it lies.
             self._reduction.drain()
 
     def _submit_full(self) -> None:
@@ -112,6 +107,8 @@ class Round:
         pieces = self._unpacked.pop(bucket.index, [])
         if pieces or (bucket.packed and bucket.index in self._leases):
             self._pack(bucket, pieces, self._gaps(bucket))
+        elif self._sends_copies and bucket.index in self._large:
+            self._pack(bucket, [(0, self._large.pop(bucket.index))])
         lease = self._leases.pop(bucket.index, None)
         data = lease.array[: bucket.travelling] if lease else self._large.pop(bucket.index, None)
         self._reduction.submit(bucket, data, self._weights, lease)

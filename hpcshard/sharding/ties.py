@@ -51,7 +51,7 @@ class Ties:
             ]
             sends = [(peer, sums) for peer in peers for sums in mine]
             receives = [(u.stage, t) for u, t in zip(uses, terms, strict=True) if u.stage in peers]
-            self._link.exchange(self._pipeline, sends, receives).wait()
+            self._exchange(sends, receives)
             # The first term is either the total's own array or a scratch one.
             ones = [1.0] * (len(terms) - 1)
             self._device.ordered_sum(terms[0], terms[1:], ones, fresh=False)
@@ -63,9 +63,17 @@ class Ties:
         for _, uses, peers, (bucket, *_) in self._pieces():
             home, values = uses[0].stage, view(bucket)
             if home in peers:
-                self._link.exchange(self._pipeline, [], [(home, values)]).wait()
+                self._exchange([], [(home, values)])
             else:
-                self._link.exchange(self._pipeline, [(peer, values) for peer in peers], []).wait()
+                self._exchange([(peer, values) for peer in peers], [])
+
+    def _exchange(
+        self, sends: Sequence[tuple[int, Array]], receives: Sequence[tuple[int, Array]]
+    ) -> None:
+        requests = [self._link.receive(self._pipeline, *message) for message in receives]
+        requests += [self._link.send(self._pipeline, *message) for message in sends]
+        for request in requests:
+            request.wait()
 
     def _pieces(self) -> Iterator[tuple[str, Sequence[Use], list[int], list[Bucket]]]:
         """Each piece of each tied weight here, with the other stages and the local uses' buckets.

@@ -1,16 +1,21 @@
 """A stage's weights: one flat buffer for each dtype, and each parameter as a view into it."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import functools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
+from hpcshard.comm import routes
 from hpcshard.comm.mesh import Groups
-from hpcshard.comm.transport import Transport
+from hpcshard.comm.transport import Request, Transport
 from hpcshard.core.checks import listed
 from hpcshard.core.digest import model_digest, tensor_digest
 from hpcshard.core.dtypes import DTYPES, Array
 from hpcshard.core.errors import HpcshardError
 from hpcshard.device.interface import Device
 from hpcshard.sharding.layout import Bucket, Layout
+from hpcshard.sharding.pool import IN_FLIGHT
 
+_GATHER_TAG = 1
 _DIGEST_PIECE = 1 << 22  # Elements brought to the host at a time.
 
 
@@ -45,9 +50,16 @@ class Params(Mapping[str, Array]):
 
 
 class FlatWeights:
-    def __init__(self, layout: Layout, groups: Groups, device: Device, link: Transport) -> None:
+    """`slices` has the slice of every bucket that each replica owns."""
+
+    def __init__(
+        self, layout: Layout, groups: Groups, device: Device, link: Transport, slices: Sequence[int]
+    ) -> None:
         self._layout, self._groups, self._device, self._link = layout, groups, device, link
-        self.slice_index = groups.grid.slice_of(groups.replicas.rank)
+        self.slice_index = slices[groups.replicas.rank]
+        self._route = functools.cache(
+            functools.partial(routes.all_gather, groups.replicas.rank, groups.teams, slices)
+        )
         self.flat = {
             dtype: device.zeros(length * layout.replicas, DTYPES[dtype])
             for dtype, length in layout.shard_lengths(layout.stored_buckets).items()
@@ -79,9 +91,24 @@ class FlatWeights:
             self._link.broadcast(self._groups.replicas, self.whole(bucket))
 
     def gather(self, buckets: Iterable[Bucket]) -> None:
-        """Bring every replica's own slice of each bucket to all of them. Collective."""
-        groups = self._groups
-        self._link.allgather((groups.sharding, groups.data), map(self.whole, buckets))
+        """Bring every replica's own slice of each bucket to all of them. Collective.
+
+        `buckets` may queue the work that fills a slice just before yielding its bucket.
+        """
+        requests: deque[Request] = deque()
+        for bucket in buckets:
+            if self._groups.replicas.size > 1:
+                requests.append(self.start_gather(bucket))
+            if len(requests) >= IN_FLIGHT[self._device.kind]:
+                requests.popleft().wait()
+        for request in requests:
+            request.wait()
+
+    def start_gather(self, bucket: Bucket) -> Request:
+        """Like `gather`, but returns at once. Replicas must start their buckets in one order."""
+        whole = self.whole(bucket)
+        route = self._route(bucket.slice_length * whole.itemsize)
+        return self._link.start(self._groups.replicas, route, whole, whole, _GATHER_TAG)
 
     def digest(self) -> str:
         """Collective. Every rank hashes its own copy, so that copies which differ are caught."""

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from hpcshard.comm.link_speeds import Speed, measure_links
 from hpcshard.comm.mesh import Members
+from hpcshard.comm.transport import transport_for
 from hpcshard.core.checks import counted
 from hpcshard.core.errors import HpcshardError
 from hpcshard.device.gauge import Reading, gauge, release_cache
@@ -33,7 +34,7 @@ def measured_cluster(members: Members, nodes: Nodes) -> Cluster | None:
     device = members.device or bind_device("cpu", members.local_rank)
     with group.failing_together():  # All ranks at once, as they share a node in training.
         reading = gauge(device)
-    speeds = measure_links(group, list(nodes.values()), device)
+    speeds = measure_links(group, list(nodes.values()), device, transport_for(device, group))
     release_cache(device)
     found = group.gather((reading, speeds))
     return from_readings(nodes, *zip(*found, strict=True)) if found else None

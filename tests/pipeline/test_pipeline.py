@@ -200,10 +200,11 @@ def steady_traffic():
     train(pipe, sampler, 1)
     receive, kept, buffers = pipe._links.receive, [], set()
 
-    def watched(peer, arrays, tag):
-        kept.extend(arrays)  # So that no address is used again by chance.
-        buffers.update(array.ctypes.data for array in arrays if array.size > 1)
-        return receive(peer, arrays, tag)
+    def watched(peer, array, tag, **options):
+        kept.append(array)  # So that no address is used again by chance.
+        if array.size > 1:
+            buffers.add(array.ctypes.data)
+        return receive(peer, array, tag, **options)
 
     with (
         mock.patch.object(pipe._links, "receive", watched),

@@ -112,13 +112,9 @@ def counted_step(axes, *model):
                     sent[:, rank] += size, 1
 
         def Isend(self, message, peer, tag=0):
-            self.count([peer], message[0].nbytes)
+            _, (size, _), _ = message
+            self.count([peer], size)
             return super().Isend(message, peer, tag)
-
-        def Allgather(self, mine, everyones):
-            if mine is MPI.IN_PLACE:  # The others carry a few words of control.
-                self.count(range(self.size), everyones[0].nbytes // self.size)
-            return super().Allgather(mine, everyones)
 
         def Reduce_scatter_block(self, terms, total, op):
             self.count(range(self.size), total.nbytes)

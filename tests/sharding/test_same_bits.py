@@ -105,7 +105,7 @@ def test_middling_tensors_packed_for_other_ranks_give_one_result(ranks, dtype):
 
 def test_exchanging_in_waves_gives_one_result(ranks):
     def in_waves():
-        with mock.patch("hpcshard.comm.transport.PEERS_AT_ONCE", 2):
+        with mock.patch("hpcshard.comm.routes.PEERS_AT_ONCE", 2):
             return outcome("float32", {"comm_buffer_mb": 0.01}, shuffled_and_overwritten)
 
     assert ranks(5, in_waves)[4] == ranks(1, outcome, "float32", {}, some_absent)[0]
