@@ -5,6 +5,7 @@ Run it alone, or the way you launch a job, so that it sees what the job will see
 examples:
   hpcshard doctor
   sbatch --nodes=2 slurm/elastic.sbatch hpcshard doctor runs/demo
+  mpiexec -n 4 hpcshard doctor --device cuda
 
 exit status: 1 if there is an error, and 0 if there are at most warnings
 """
@@ -17,8 +18,8 @@ from pathlib import Path
 
 from hpcshard.comm.abort import abort_job_on_failure
 from hpcshard.comm.group import Group
-from hpcshard.comm.runtime import library_name, mpi, world
-from hpcshard.comm.survey import survey, try_collective, try_folder
+from hpcshard.comm.runtime import bind_gpu_before_mpi, library_name, mpi, world
+from hpcshard.comm.survey import RankFacts, survey, try_collective, try_folder, try_gpu_messages
 from hpcshard.core.errors import HpcshardError, PlannedExit
 from hpcshard.launch import findings, slurm
 from hpcshard.launch.findings import Finding
@@ -30,6 +31,12 @@ _GPU_REQUESTS = ("SLURM_GPUS_ON_NODE", "SLURM_STEP_GPUS", "SLURM_JOB_GPUS")
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("dir", nargs="?", type=Path, help="a run folder; it need not exist yet")
+    parser.add_argument(
+        "--device",
+        choices=["cpu", "cuda"],
+        default="cpu",
+        help="cuda requires a GPU on every rank, and times messages between them (default: cpu)",
+    )
     parser.add_argument("--json", action="store_true", help="print the findings as JSON")
 
 
@@ -38,6 +45,7 @@ def run(args: argparse.Namespace) -> int:
     try:
         _refuse_open_mpis_launcher_for_another_mpi()
         check = "library"
+        bind_gpu_before_mpi()
         mpi()
         check = "launcher"
         comm = world()
@@ -48,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
         return 1
     abort_job_on_failure()
     everyone = Group(comm, comm.rank)
-    found = _examine(everyone, args.dir and args.dir.absolute())
+    found = _examine(everyone, args.dir and args.dir.absolute(), args.device)
     if everyone.rank == 0:
         _show(found, as_json=args.json)
     everyone.barrier()
@@ -58,7 +66,7 @@ def run(args: argparse.Namespace) -> int:
     return int(has_error)
 
 
-def _examine(everyone: Group, folder: Path | None) -> list[Finding]:
+def _examine(everyone: Group, folder: Path | None, device: str) -> list[Finding]:
     ranks = survey(everyone)
     expects_gpus = everyone.broadcast(any(name in os.environ for name in _GPU_REQUESTS))
     found = [
@@ -66,13 +74,22 @@ def _examine(everyone: Group, folder: Path | None) -> list[Finding]:
         _launcher(everyone.size),
         findings.ranks_per_node(ranks),
         findings.threads(ranks),
-        findings.gpu_binding(ranks, expects_gpus=expects_gpus),
+        findings.gpu_binding(ranks, expects_gpus=expects_gpus or device == "cuda"),
         findings.cuda_aware_mpi(ranks),
         findings.collective(try_collective(everyone), everyone.size),
     ]
+    if device == "cuda" and not any(isinstance(facts.gpu, str) for facts in ranks):
+        found.append(_gpu_messages(everyone, ranks))
     if folder:
         found.append(findings.run_folder(folder, ranks, try_folder(everyone, folder)))
     return found
+
+
+def _gpu_messages(everyone: Group, ranks: list[RankFacts]) -> Finding:
+    try:
+        return findings.gpu_messages(try_gpu_messages(everyone, ranks))
+    except HpcshardError as error:  # The kernels could not be built.
+        return _explained("GPU messages", "error", error)
 
 
 def _launcher(size: int) -> Finding:

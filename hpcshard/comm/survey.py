@@ -1,4 +1,4 @@
-"""Gathers what `hpcshard doctor` judges: each rank's surroundings, and two real trials."""
+"""Gathers what `hpcshard doctor` judges: each rank's surroundings, and real trials."""
 
 import os
 import shutil
@@ -6,17 +6,24 @@ import socket
 import statistics
 import tempfile
 import time
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import threadpoolctl
 
-from hpcshard.comm.awareness import Awareness, cuda_awareness
+from hpcshard.comm.awareness import Awareness, agreed_awareness, cuda_awareness
 from hpcshard.comm.group import Group
+from hpcshard.comm.link_speeds import measure_links
 from hpcshard.comm.runtime import library_name, mpi
+from hpcshard.comm.transport import CudaAwareTransport, StagedTransport, Transport
 from hpcshard.core.errors import HpcshardError
 from hpcshard.device.binding import Binding, bind_gpu
+from hpcshard.device.gauge import copy_bandwidth
+from hpcshard.device.interface import Device
+from hpcshard.device.select import bind_device
 
 TRIAL_BYTES = 8 << 20
 _REPEATS = 5
@@ -39,6 +46,18 @@ class Trial:
     seconds: float
     """For a sum of TRIAL_BYTES."""
     latency: float
+
+
+@dataclass(frozen=True)
+class GpuTrial:
+    """In bytes a second, on the slowest rank."""
+
+    is_correct: bool
+    copying: float
+    within: dict[str, float]
+    """By path: between two ranks of a node, each way at once. Empty if no node has two."""
+    between: dict[str, float]
+    """Likewise between nodes, with all their ranks sending."""
 
 
 def survey(everyone: Group) -> list[RankFacts]:
@@ -73,6 +92,43 @@ def try_collective(everyone: Group) -> Trial:
         everyone.max_in_place(times)
         medians.append(float(statistics.median(times[1:])))  # The first makes the connections.
     return Trial(everyone.first_rank_with(not is_correct) is None, *medians)
+
+
+def try_gpu_messages(everyone: Group, ranks: Sequence[RankFacts]) -> GpuTrial:
+    """Every rank must have a GPU. The staged path is the yardstick for the direct one."""
+    nodes = defaultdict(list)
+    for rank, facts in enumerate(ranks):
+        nodes[facts.host].append(rank)
+    mine = ranks[everyone.rank].gpu
+    assert isinstance(mine, Binding)
+    with everyone.failing_together():
+        device = bind_device("cuda", mine.index)
+    transports: list[Transport] = [StagedTransport(everyone, device)]
+    if agreed_awareness(everyone).aware:
+        transports.append(CudaAwareTransport(everyone, device))
+    is_correct = [_arrives_intact(everyone, device, transport) for transport in transports]
+    within: dict[str, float] = {}
+    between: dict[str, float] = {}
+    for transport in transports:
+        speeds = everyone.allgather(measure_links(everyone, [*nodes.values()], device, transport))
+        for found, rounds in ((within, slice(1)), (between, slice(1, None))):
+            if rates := [speed.bandwidth for own in speeds for speed in own[rounds] if speed]:
+                found[transport.path] = min(rates)
+    copying = min(everyone.allgather(copy_bandwidth(device)))
+    return GpuTrial(everyone.first_rank_with(not all(is_correct)) is None, copying, within, between)
+
+
+def _arrives_intact(everyone: Group, device: Device, transport: Transport) -> bool:
+    """Each rank sends to the next."""
+    if everyone.size == 1:
+        return True
+    pattern = np.arange(TRIAL_BYTES // 8)
+    before, after = ((everyone.rank + step) % everyone.size for step in (-1, 1))
+    inbox = device.zeros(pattern.size, pattern.dtype)
+    receiving = transport.receive(everyone, before, inbox)
+    transport.send(everyone, after, device.upload(pattern + everyone.rank)).wait()
+    receiving.wait()
+    return np.array_equal(device.download(inbox), pattern + before)
 
 
 def try_folder(everyone: Group, folder: Path) -> list[str | None]:

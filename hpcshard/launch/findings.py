@@ -5,11 +5,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from hpcshard.comm.survey import TRIAL_BYTES, RankFacts, Trial
+from hpcshard.comm.survey import TRIAL_BYTES, GpuTrial, RankFacts, Trial
 from hpcshard.core.checks import counted, listed
 from hpcshard.device.binding import Binding
 
 _SLOW_BYTES_A_SECOND = 200e6
+# The least that direct messages reach, over staged ones, if they stay off the host. Between nodes
+# the network may limit both.
+_LEAST_GAIN_WITHIN, _LEAST_GAIN_BETWEEN = 1.25, 0.8
 
 
 @dataclass(frozen=True)
@@ -98,8 +101,34 @@ def cuda_aware_mpi(ranks: Sequence[RankFacts]) -> Finding:
     if not any(isinstance(facts.gpu, Binding) for facts in ranks):
         return Finding(check, "ok", f"no, and with no GPU it need not be: {doubt.reason}")
     message = f"no, so GPU messages go through host memory: {doubt.reason}"
-    fix = "Load a CUDA-aware MPI and switch its support on. If it is, set HPCSHARD_CUDA_AWARE=1"
-    return Finding(check, "warning", message, fix)
+    return Finding(check, "warning", message, doubt.remedy)
+
+
+def gpu_messages(trial: GpuTrial) -> Finding:
+    check = "GPU messages"
+    if not trial.is_correct:
+        fix = "Do not train like this. Report it to the site, and try HPCSHARD_CUDA_AWARE=0"
+        return Finding(check, "error", "a message between GPUs arrived damaged", fix)
+    places = [
+        ("within a node", trial.within, _LEAST_GAIN_WITHIN),
+        ("between nodes", trial.between, _LEAST_GAIN_BETWEEN),
+    ]
+    figures = [
+        f"{where}, "
+        + " and ".join(f"{rates[path] / 1e9:.3g} GB/s {path}" for path in sorted(rates))
+        for where, rates, _ in places
+        if rates
+    ] or ["one rank has no link to measure"]
+    message = "; ".join([*figures, f"a copy on the GPU moves {trial.copying / 1e9:.0f} GB/s"])
+    for where, rates, gain in places:
+        if "direct" in rates and rates["direct"] < gain * rates["staged"]:
+            fix = (
+                "Let a node's ranks see all its GPUs, and ask the site whether its MPI has CUDA "
+                "IPC and GPUDirect RDMA. Meanwhile HPCSHARD_CUDA_AWARE=0 may be quicker"
+            )
+            message = f"MPI evidently passes them through the host {where}: {message}"
+            return Finding(check, "warning", message, fix)
+    return Finding(check, "ok", message)
 
 
 def collective(trial: Trial, size: int) -> Finding:
