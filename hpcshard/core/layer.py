@@ -19,9 +19,16 @@ class Context:
     """The circumstances of one call to one layer's `forward`."""
 
     def __init__(
-        self, microbatch: Microbatch, layer: int, x: Activation, training: bool, backward: bool
+        self,
+        microbatch: Microbatch,
+        layer: int,
+        x: Activation,
+        training: bool,
+        backward: bool,
+        device: str,
     ) -> None:
         self._microbatch, self._layer = microbatch, layer
+        self._device = device  # The pipeline's, such as "cuda:1". The input may be elsewhere.
         self._model_input = x if layer == 0 else None  # Nothing needs its gradient.
         self.training = training
         """False during evaluation."""

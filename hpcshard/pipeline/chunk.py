@@ -95,7 +95,7 @@ class Chunk:
         kept = []
         for placed in self.layers:
             try:
-                context = Context(microbatch, placed.index, x, training, keep)
+                context = Context(microbatch, placed.index, x, training, keep, self._device.name)
                 x, saved = pair(placed.layer.forward(x, context), "(output, saved)")
                 if placed.index < self._last:
                     x = normalized(x, self._device)

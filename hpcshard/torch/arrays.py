@@ -10,10 +10,15 @@ from torch import Tensor
 from torch.utils import dlpack
 
 from hpcshard.core.dtypes import DTYPES, Array
-from hpcshard.device.interface import Device
+from hpcshard.device.interface import CACHE_RELEASERS, Device
 
 TRAINABLE = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 _BFLOAT16 = DTYPES["bfloat16"]  # Crosses as int16, since NumPy has no such type of its own.
+_ARRAY_DTYPES = {getattr(torch, name): dtype for name, dtype in DTYPES.items()}
+
+device_named = functools.cache(torch.device)
+
+CACHE_RELEASERS.append(torch.cuda.empty_cache)  # CuPy cannot use what torch has freed until then.
 
 
 def as_array(tensor: Tensor) -> Array:
@@ -25,6 +30,18 @@ def as_array(tensor: Tensor) -> Array:
     import cupy
 
     return cupy.from_dlpack(tensor.detach())
+
+
+def as_array_on_same_stream(tensor: Tensor) -> Array:
+    """`as_array` where CuPy's current stream is torch's, so that DLPack has nothing to order."""
+    gpu, dtype = tensor.get_device(), _ARRAY_DTYPES.get(tensor.dtype)
+    is_plain = gpu >= 0 and dtype is not None and type(tensor) is Tensor and tensor.is_contiguous()
+    if not is_plain or not (address := tensor.data_ptr()):
+        return as_array(tensor)
+    import cupy
+
+    memory = cupy.cuda.UnownedMemory(address, tensor.nbytes, tensor, gpu)
+    return cupy.ndarray(tensor.shape, dtype, cupy.cuda.MemoryPointer(memory, 0))
 
 
 def as_tensor(array: Array) -> Tensor:
@@ -40,14 +57,24 @@ def as_tensor(array: Array) -> Tensor:
     return dlpack.from_dlpack(array)
 
 
+def moved(tensor: Tensor, device: torch.device) -> Tensor:
+    """`tensor.to(device)`, without its wait for all that is queued on the GPU."""
+    if tensor.device == device:
+        return tensor
+    if not tensor.is_cpu or tensor.requires_grad or tensor.layout != torch.strided:
+        return tensor.to(device)
+    staged = torch.empty_like(tensor, pin_memory=True).copy_(tensor)  # The source may be reused.
+    return staged.to(device, non_blocking=True)
+
+
 def on_current_stream(device: Device) -> contextlib.AbstractContextManager[object]:
     """Queue the device's work where torch queues its own, in whichever thread this runs."""
     if device.kind != "cuda":
         return contextlib.nullcontext()
-    from cupy.cuda import runtime
+    import cupy
 
-    gpu = torch.device(device.name)
-    runtime.setDevice(gpu.index)  # CuPy keeps a current stream for each thread and GPU.
+    gpu = device_named(device.name)
+    cupy.cuda.runtime.setDevice(gpu.index)  # CuPy keeps a current stream for each thread and GPU.
     return _cupy_stream(gpu.index, torch.cuda.current_stream(gpu).cuda_stream)
 
 

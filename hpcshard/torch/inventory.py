@@ -79,10 +79,7 @@ class Inventory:
 
     def set_buffer(self, name: str, values: Tensor) -> None:
         buffer = self.buffer(name)
-        if (buffer.shape, buffer.dtype) == (
-            values.shape,
-            values.dtype,
-        ) and 0 not in buffer.stride():
+        if can_take(buffer, values):
             buffer.data.copy_(values)
         else:
             buffer.data = values.to(buffer.device, copy=True)
@@ -118,6 +115,12 @@ class Inventory:
             elif id(value) in owners:
                 self._buffers[name] = owners[id(value)]
         self.parameters = {names.get(key, name): p for key, (name, p) in parameters.items()}
+
+
+def can_take(buffer: Tensor, values: Tensor) -> bool:
+    """Whether the values can be copied into the buffer's own memory."""
+    is_alike = buffer.shape == values.shape and buffer.dtype == values.dtype
+    return is_alike and 0 not in buffer.stride()
 
 
 def _placement(parameter: Tensor) -> tuple[object, ...]:

@@ -12,10 +12,10 @@ from torch.autograd.graph import _engine_run_backward
 from hpcshard.core.dtypes import Array
 from hpcshard.core.errors import HpcshardError
 from hpcshard.core.layer import Activation, Context, Factory, Loss
-from hpcshard.torch.arrays import as_array, as_tensor
+from hpcshard.torch.arrays import as_array, as_array_on_same_stream, as_tensor, device_named, moved
 from hpcshard.torch.heap import GradientHeap, return_free_memory
 from hpcshard.torch.inventory import Inventory
-from hpcshard.torch.seeding import torch_seeded
+from hpcshard.torch.seeding import built_seeded, torch_seeded
 
 _AS_IT_IS = contextlib.nullcontext()
 
@@ -32,8 +32,7 @@ def layer(build: Callable[..., nn.Module], /, *args: Any, **kwargs: Any) -> Fact
         )
 
     def factory(rng: np.random.Generator) -> _ModuleLayer:
-        with torch_seeded(rng):
-            return _ModuleLayer(build(*args, **kwargs))
+        return _ModuleLayer(built_seeded(lambda: build(*args, **kwargs), rng))
 
     return factory
 
@@ -44,16 +43,17 @@ def loss(function: Callable[[Any, Any], Tensor]) -> Loss:
         raise HpcshardError(f"loss needs a function of (output, target), not {function!r}")
 
     def with_gradient(output: Activation, target: Any, scale: float) -> tuple[Array, Activation]:
-        leaves = _leaves(output, differentiable=True)
+        leaves = _leaves([as_tensor(array) for array in _as_tuple(output)], differentiable=True)
         device = leaves[0].device
-        with _in_turn(leaves[0]), torch.enable_grad():
+        with _in_turn(device), torch.enable_grad():
             outputs = _shaped_like(output, [_private(leaf) for leaf in leaves])
             value = function(outputs, _moved(target, device))
             if not isinstance(value, Tensor) or value.numel() != 1:
                 raise HpcshardError("the loss must be a tensor of one element, the mean")
             found = _gradients([(value, torch.full_like(value, scale))], leaves)
             gradients = [_as_gradient(gradient) for gradient in found]
-            return as_array(value.double().reshape(())), _shaped_like(output, gradients)
+            mean = as_array_on_same_stream(value.detach().double().reshape(()))
+            return mean, _shaped_like(output, gradients)
 
     return with_gradient
 
@@ -63,7 +63,8 @@ class _ModuleLayer:
 
     def __init__(self, module: nn.Module) -> None:
         self._module, self._inventory = module, Inventory(module)
-        self._is_placed = False
+        self._device: torch.device | None = None
+        self._has_run = False
 
     @property
     def params(self) -> dict[str, Array]:
@@ -71,6 +72,8 @@ class _ModuleLayer:
 
     @params.setter
     def params(self, views: Mapping[str, Array]) -> None:
+        if views:
+            self._place(as_tensor(next(iter(views.values()))).device)
         self._inventory.adopt(views)
         self._heap = GradientHeap(self._inventory.parameters.values())
 
@@ -79,12 +82,16 @@ class _ModuleLayer:
         return {name: as_array(buffer) for name, buffer in self._inventory.buffers().items()}
 
     def forward(self, x: Activation, context: Context) -> tuple[Activation, Any]:
-        leaves = _leaves(x, differentiable=context.needs_backward)
-        with _in_turn(leaves[0]):
-            if not self._is_placed:  # The weights are there by now, but buffers are not.
-                self._module.to(leaves[0].device)
-                self._is_placed = True
-                return_free_memory()
+        if not self._has_run:
+            self._has_run = True
+            if self._device is None:  # It has no weights.
+                self._place(device_named(context._device))
+            return_free_memory()
+        assert self._device is not None
+        with _in_turn(self._device):
+            given = [as_tensor(array) for array in _as_tuple(x)]
+            inputs = [moved(tensor, self._device) for tensor in given]
+            leaves = _leaves(inputs, differentiable=context.needs_backward)
             self._inventory.check()
             is_plain = context.training and context.needs_backward and torch.is_grad_enabled()
             with torch_seeded(context.rng), _AS_IT_IS if is_plain else self._in_mode(context):
@@ -95,18 +102,24 @@ class _ModuleLayer:
                     f"{type(self._module).__name__} must return a tensor or a flat tuple of "
                     f"tensors, but returned a {type(y).__name__}. Wrap it in a module that does"
                 )
-            arrays = [as_array(output.contiguous()) for output in outputs]
+            arrays = [as_array_on_same_stream(output.contiguous().detach()) for output in outputs]
         if x is context._model_input:
             leaves = [leaf.detach() for leaf in leaves]
-        return _shaped_like(y, arrays), (isinstance(x, tuple), leaves, outputs)
+        origins = [tensor.device for tensor in given]
+        return _shaped_like(y, arrays), (isinstance(x, tuple), origins, leaves, outputs)
 
     def backward(self, saved: Any, dy: Activation) -> tuple[Activation, dict[str, Array]]:
-        is_tuple, leaves, outputs = saved
+        is_tuple, origins, leaves, outputs = saved
         parameters = self._inventory.parameters
         incoming = () if dy is None else zip(outputs, _as_tuple(dy), strict=True)
-        with _in_turn(leaves[0]):
-            pairs = [(y, _private(as_tensor(g))) for y, g in incoming if g is not None]
+        with _in_turn(leaves[0].device):
+            pairs = [
+                (y, _private(moved(as_tensor(g), y.device))) for y, g in incoming if g is not None
+            ]
             found = _gradients(pairs, [*leaves, *parameters.values()])
+            for place, origin in enumerate(origins):  # A NumPy layer needs a NumPy gradient.
+                if (gradient := found[place]) is not None:
+                    found[place] = moved(gradient, origin)
             for parameter, gradient in zip(parameters.values(), found[len(leaves) :], strict=True):
                 if gradient is not None:
                     self._heap.settle(parameter, gradient)
@@ -114,6 +127,12 @@ class _ModuleLayer:
         dx, of_weights = gradients[: len(leaves)], gradients[len(leaves) :]
         named = zip(parameters, of_weights, strict=True)
         return tuple(dx) if is_tuple else dx[0], {n: g for n, g in named if g is not None}
+
+    def _place(self, device: torch.device) -> None:
+        """Move the module. Before its weights are views, since cuDNN's RNNs then copy theirs."""
+        self._device = device
+        with _in_turn(device):
+            self._module.to(device)
 
     @contextlib.contextmanager
     def _in_mode(self, context: Context) -> Iterator[None]:
@@ -133,13 +152,13 @@ class _ModuleLayer:
                 self._inventory.set_buffer(name, values)
 
 
-def _in_turn(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
+def _in_turn(device: torch.device) -> contextlib.AbstractContextManager[object]:
     """Run torch on the stream that the pipeline queues its work on, which is CuPy's current one."""
-    if tensor.is_cpu:
+    if device.type == "cpu":
         return _AS_IT_IS
     import cupy
 
-    handle, device = cupy.cuda.get_current_stream().ptr, tensor.device
+    handle = cupy.cuda.get_current_stream(device.index).ptr
     external = torch.cuda.ExternalStream(handle, device) if handle else None  # type: ignore[no-untyped-call]
     return torch.cuda.stream(external or torch.cuda.default_stream(device))
 
@@ -173,11 +192,10 @@ def _as_gradient(gradient: Tensor | None) -> Array | None:
         return None
     if gradient.layout != torch.strided:
         raise HpcshardError("a gradient is sparse, which is not supported. Use sparse=False")
-    return as_array(gradient.contiguous())
+    return as_array_on_same_stream(gradient.contiguous())
 
 
-def _leaves(x: Activation, *, differentiable: bool) -> list[Tensor]:
-    tensors = [as_tensor(array) for array in _as_tuple(x)]
+def _leaves(tensors: Sequence[Tensor], *, differentiable: bool) -> list[Tensor]:
     return [t.requires_grad_(differentiable and t.is_floating_point()) for t in tensors]
 
 
@@ -190,8 +208,8 @@ def _moved(target: Any, device: torch.device) -> Any:
     if isinstance(target, tuple):
         return tuple(_moved(item, device) for item in target)
     if isinstance(target, Tensor):
-        return target.to(device)
-    return as_tensor(target).to(device) if hasattr(target, "flags") else target
+        return moved(target, device)
+    return moved(as_tensor(target), device) if hasattr(target, "flags") else target
 
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:

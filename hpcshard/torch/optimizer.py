@@ -11,13 +11,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from hpcshard.comm.mesh import Groups, Mesh, groups_of
+from hpcshard.comm.runtime import require_calls_from_any_thread
 from hpcshard.core.checks import listed, non_negative
 from hpcshard.core.errors import HpcshardError
 from hpcshard.sharding.engine import Engine, StepResult
 from hpcshard.sharding.rules import Rule
 from hpcshard.sharding.state import Attachment
 from hpcshard.torch.arrays import on_current_stream, wait_for_torch
-from hpcshard.torch.buffers import attach_buffers, share_buffers
+from hpcshard.torch.buffers import BufferSharer, attach_buffers
 from hpcshard.torch.cautions import Cautions
 from hpcshard.torch.groups import kind_of, rules_of, settings_of, take_state
 from hpcshard.torch.handover import DISCARDED, Handover
@@ -45,6 +46,7 @@ def shard(
         inventory, kind = Inventory(model), kind_of(optimizer)
         settings = settings_of(kind, optimizer.param_groups, inventory.parameters, options)
         _check_mesh(groups, inventory.device)
+        _check_threads(groups, inventory.device)
     kinds = {f"buffer {n!r}": (b.dtype, tuple(b.shape)) for n, b in inventory.buffers().items()}
     groups.everyone.require_same("the model's buffers", kinds)
     if inventory.unsaved:
@@ -99,7 +101,8 @@ class TorchOptimizer(Optimizer):
         if state.device.kind == "cuda":
             state.weights.wait_for_users = functools.partial(wait_for_torch, state.device)
         attach_buffers(inventory, state)
-        share_buffers(state.buffers, state.groups.replicas)
+        self._buffers = BufferSharer(inventory, engine)
+        self._buffers.share()
 
         self._patch_step_function()  # Adds torch's profiling and step hooks.
         if vars(self).pop("step", None):  # A scheduler has wrapped the serial step.
@@ -229,7 +232,7 @@ class TorchOptimizer(Optimizer):
             handover.forget_step()
             self._terms.knows_scale = False
         _mark_changed(self._terms.trained.values())
-        share_buffers(engine.state.buffers, engine.state.groups.replicas)
+        self._buffers.share()
         if result.step == 1:  # Now, rather than hours later at the first save.
             self._cautions.check_buffers()
         if not result.skipped:
@@ -277,4 +280,18 @@ def _check_mesh(groups: Groups, device: torch.device) -> None:
         raise HpcshardError(
             f"the model is on {device}, but this rank's device is {groups.device.name}. "
             "Make the mesh, then call model.to(device), then shard"
+        )
+    if device.type == "cuda" and device.index != (current := torch.cuda.current_device()):
+        raise HpcshardError(
+            f"the model is on {device}, but this thread's current GPU is cuda:{current}. "
+            f"Call torch.cuda.set_device({device.index}) before shard"
+        )
+
+
+def _check_threads(groups: Groups, device: torch.device) -> None:
+    has_own_thread = device.type == "cuda" and torch.autograd.is_multithreading_enabled()
+    if has_own_thread and groups.replicas.size > 1:
+        require_calls_from_any_thread(
+            "gradients are sent from autograd's own thread, unless "
+            "torch.autograd.set_multithreading_enabled(False) comes before shard"
         )

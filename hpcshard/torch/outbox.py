@@ -12,7 +12,7 @@ from hpcshard.core.errors import HpcshardError
 from hpcshard.device.interface import BLOCK
 from hpcshard.sharding.engine import Engine
 from hpcshard.sharding.layout import Layout
-from hpcshard.torch.arrays import as_array, on_current_stream
+from hpcshard.torch.arrays import as_array, as_array_on_same_stream, on_current_stream
 from hpcshard.torch.heap import GradientHeap
 
 _SMALL_ELEMENTS = 1 << 12
@@ -101,7 +101,10 @@ class Outbox:
                 raise HpcshardError(
                     f"the gradient of {name!r} is sparse. Compute it with sparse=False"
                 )
-            self._accumulator.put(name, as_array(gradient), borrowed=not self._device.asynchronous)
+            if self._device.asynchronous:
+                self._accumulator.put(name, as_array_on_same_stream(gradient), borrowed=False)
+            else:
+                self._accumulator.put(name, as_array(gradient), borrowed=True)
         except HpcshardError as error:
             self.failure = self.failure or error
 

@@ -1,16 +1,21 @@
 """Ties the global random generators to a microbatch, so that no rank count changes their draws."""
 
 import contextlib
+import multiprocessing
 import random
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
 import torch
 
-from hpcshard.core.errors import HpcshardError
+from hpcshard.core.errors import HpcshardError, log
 from hpcshard.core.microbatch import Microbatch
+from hpcshard.device.binding import current_gpu
 
 MODEL, DATA = range(2)
+T = TypeVar("T")
 
 
 def seeded(microbatch: Microbatch) -> contextlib.AbstractContextManager[None]:
@@ -38,14 +43,36 @@ def seeded_for(purpose: int, microbatch: Microbatch) -> Iterator[None]:
         random.setstate(python_state)
 
 
+def built_seeded(build: Callable[[], T], rng: np.random.Generator) -> T:
+    """What `build()` returns with torch's generators seeded from `rng`."""
+    seed = int(rng.integers(1 << 63))
+    generators = _generators()
+    with _seeding(generators, seed):
+        built = build()
+    if not _drew_unseeded(generators):
+        return built
+    del built  # It started CUDA itself, whose generators can only now be seeded.
+    with _seeding(_generators(), seed):
+        return build()
+
+
 @contextlib.contextmanager
 def torch_seeded(rng: np.random.Generator) -> Iterator[None]:
-    """Seeds the CPU and the current GPU. torch.manual_seed is slow, and touches every GPU."""
-    generators = [torch.default_generator]
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-        generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
+    """A block in which torch's generators are seeded from `rng`."""
+    generators = _generators()
+    with _seeding(generators, int(rng.integers(1 << 63))):
+        yield
+    if _drew_unseeded(generators):
+        log.warning(
+            "hpcshard: CUDA started inside a seeded block, so that block's random draws on the GPU "
+            'were not seeded. Make the mesh with device="cuda", or call torch.cuda.init() first'
+        )
+
+
+@contextlib.contextmanager
+def _seeding(generators: Sequence[torch.Generator], seed: int) -> Iterator[None]:
+    """Unlike torch.manual_seed, this is quick, and can be undone."""
     states = [generator.get_state() for generator in generators]
-    seed = int(rng.integers(1 << 63))
     try:
         for generator in generators:
             generator.manual_seed(seed)
@@ -53,3 +80,31 @@ def torch_seeded(rng: np.random.Generator) -> Iterator[None]:
     finally:
         for generator, state in zip(generators, states, strict=True):
             generator.set_state(state)
+
+
+def _generators() -> list[torch.Generator]:
+    """The CPU's and, in a GPU run, those of all GPUs, since each new thread starts on the first.
+
+    Torch makes the latter only when it starts CUDA. Seeding one makes no context on its GPU.
+    """
+    if not _cuda_has_started() and _holds_a_gpu() and torch.cuda.is_available():
+        torch.cuda.init()  # type: ignore[no-untyped-call]
+    return [
+        torch.default_generator,
+        *(torch.cuda.default_generators if _cuda_has_started() else ()),
+    ]
+
+
+def _holds_a_gpu() -> bool:
+    """Whether a mesh, say, has made a context on one. A loader's workers must leave it alone."""
+    may_hold = "cupy" in sys.modules and multiprocessing.parent_process() is None
+    return may_hold and current_gpu() is not None
+
+
+def _drew_unseeded(seeded: Sequence[torch.Generator]) -> bool:
+    started_since = len(seeded) == 1 and _cuda_has_started()
+    return started_since and any(gpu.get_offset() for gpu in torch.cuda.default_generators)
+
+
+def _cuda_has_started() -> bool:
+    return bool(torch.cuda.is_initialized())  # type: ignore[no-untyped-call]

@@ -62,6 +62,45 @@ def test_a_buffer_that_changes_dtype_reaches_idle_ranks_whole(ranks):
     assert ranks(2, check) == [0.5, 0.5]
 
 
+def test_buffers_travel_in_one_message_and_are_pickled_only_when_they_change(ranks):
+    def values(seed, length):
+        numbers = torch.randint(9, (length, 3), generator=tm.generator(seed))
+        dtypes = torch.bool, torch.int8, torch.bfloat16, torch.float64, torch.complex64
+        odd = numbers.clone().T, numbers[0, 0].clone(), numbers[:0], numbers[0].expand(2, 3)
+        return [*(numbers.to(dtype) for dtype in dtypes), *odd]
+
+    def check():
+        mesh, model = hs.Mesh(), tm.built(tm.Mlp)
+        for number, buffer in enumerate(values(mesh.rank, 5)):
+            model.register_buffer(f"b{number}", buffer)
+        opt = hs.torch.shard(model, tm.adamw(model), mesh)
+        link, replicas = opt._engine.link, opt._engine.state.groups.replicas
+
+        def messages_and_pickles(seed, length_on_first, length_elsewhere):
+            mine = values(seed + mesh.rank, length_elsewhere if mesh.rank else length_on_first)
+            for number, buffer in enumerate(mine):
+                setattr(model, f"b{number}", buffer)
+            with (
+                mock.patch.object(link, "broadcast", wraps=link.broadcast) as flat,
+                mock.patch.object(replicas, "broadcast", wraps=replicas.broadcast) as pickled,
+            ):
+                opt._buffers.share()
+            expected = values(seed, length_on_first)
+            torch.testing.assert_close(list(model.buffers()), expected, rtol=0, atol=0)
+            return flat.call_count, pickled.call_count
+
+        assert messages_and_pickles(10, 5, 5) == (1, 0)
+        assert messages_and_pickles(20, 5, 4) == (1, 0)
+        assert messages_and_pickles(30, 7, 5) == (2, 1)
+        assert messages_and_pickles(40, 7, 7) == (1, 0)
+        with mock.patch("hpcshard.torch.buffers._MESSAGE_BYTES", 64):
+            for seed, length, pickles in ((50, 9, 1), (60, 9, 0), (70, 2, 1)):
+                messages, pickled = messages_and_pickles(seed, length, 9)
+                assert messages > 2 and pickled == pickles
+
+    ranks(3, check)
+
+
 def test_unused_parameters_after_zeroing_in_place(ranks):
     def check():
         model, opt = tm.sharded()
