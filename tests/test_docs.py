@@ -35,14 +35,23 @@ def each_page(language=None):
 
 @pytest.fixture(scope="module")
 def ranks():
-    """A job of its own, since the pages import torch and the stand-in for CuPy."""
-    job = Ranks(gpu.STAND_IN)
+    """A job of its own, since the pages import torch."""
+    job = Ranks()
+    yield job
+    job.finish()
+
+
+@pytest.fixture
+def gpu_ranks():
+    job = Ranks(gpu.environment(), "cuda")
     yield job
     job.finish()
 
 
 @each_page("python")
-def test_python_blocks_run(ranks, page, tmp_path):
+def test_python_blocks_run(ranks, page, tmp_path, request):
+    if page.path.name == "gpu.md":
+        ranks = request.getfixturevalue("gpu_ranks")
     for steps in ranks(2, snippets.run_page, page.path, page.blocks_in("python"), tmp_path):
         for block, count in steps.items():
             takes_steps = re.search(r"^[^#\n]*\b(opt|pipe)\.step\(", block.code, re.MULTILINE)

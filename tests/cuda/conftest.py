@@ -1,17 +1,15 @@
-"""These tests run on the stand-in for CuPy, or on a real GPU under `make test-gpu`."""
+"""These tests run on the mock driver, or on a real GPU under `make test-gpu`."""
 
 import functools
 
 import pytest
 
-from support import launcher
-from support.gpu import HARDWARE, ON_HARDWARE, STAND_IN
+from support import gpu, launcher
+from support.gpu import ON_HARDWARE
 from support.pool import Ranks
 
-ENVIRONMENT = HARDWARE if ON_HARDWARE else STAND_IN
-
-# These read the stand-in's counters, or need a machine with no driver.
-collect_ignore = ["without_gpu"] if ON_HARDWARE else []
+# The first need the mock's counters and faults, or no driver at all. The mock cannot run torch.
+collect_ignore = ["without_gpu"] if ON_HARDWARE else ["torch"]
 
 
 def pytest_collection_modifyitems(config):
@@ -28,14 +26,14 @@ def pytest_collection_modifyitems(config):
 @pytest.fixture(scope="session")
 def ranks():
     """As everywhere, but these ranks have a GPU."""
-    pools = Ranks(ENVIRONMENT)
+    pools = Ranks(gpu.environment(), "cuda")
     yield pools
     pools.finish()
 
 
 @pytest.fixture(scope="session")
 def mpiexec():
-    return functools.partial(launcher.run, env=ENVIRONMENT)
+    return functools.partial(launcher.run, env=gpu.environment())
 
 
 @pytest.fixture(params=["direct", "staged"])

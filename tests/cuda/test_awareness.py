@@ -79,7 +79,7 @@ def test_one_rank_in_doubt_makes_all_stage_and_say_so_once(ranks):
     def agree():
         mesh = hs.Mesh(device="cuda")
         groups = groups_of(mesh)
-        transport._announce_staging.cache_clear()
+        transport._warn_once.cache_clear()
         with mock.patch.object(transport, "log") as log:
             with mock.patch.dict(os.environ, HPCSHARD_CUDA_AWARE="10"[mesh.rank]):
                 links = [transport.transport_for(groups.device, groups.everyone) for _ in range(2)]
@@ -88,7 +88,8 @@ def test_one_rank_in_doubt_makes_all_stage_and_say_so_once(ranks):
                 pytest.raises(hs.HpcshardError, match="must be 0 or 1, not 'maybe'"),
             ):
                 hs.ShardedOptimizer({"w": np.ones(1)}, hs.SGD(), mesh)
-        assert all(link.staged for link in links)
+        assert all(link.path == "staged" for link in links)
         return [call.args[1] for call in log.warning.call_args_list]
 
-    assert ranks(2, agree) == [["on rank 1, HPCSHARD_CUDA_AWARE is 0"], []]
+    (warning,), others = ranks(2, agree)
+    assert "since on rank 1, HPCSHARD_CUDA_AWARE is 0. " in warning and not others

@@ -183,5 +183,5 @@ def test_indices_past_32_bits(ranks):
         device.fill_absent(halves[:size])
         assert to_host(halves[-3:]).view(np.uint16).tolist() == [0x8000, 0x8000, 0]
 
-    # The stand-in would take minutes. There, without_gpu/test_compilation.py looks at the code.
+    # The mock would take minutes. There, without_gpu/test_compilation.py looks at the code.
     ranks(1, check, ((1 << 31) if ON_HARDWARE else 0) + 4096)

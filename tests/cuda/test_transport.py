@@ -8,7 +8,7 @@ from hpcshard.comm.transport import transport_for
 from support import gpu
 
 
-def test_exchanges_finish_in_any_order_and_see_late_work(ranks, path):
+def test_requests_finish_in_any_order_and_see_late_work(ranks, path):
     def swap():
         with gpu.using(path):
             groups = groups_of(hs.Mesh(device="cuda"))
@@ -16,13 +16,15 @@ def test_exchanges_finish_in_any_order_and_see_late_work(ranks, path):
             link, peer = transport_for(device, group), 1 - group.rank
             inboxes = [gpu.to_gpu(np.zeros((300, 200))), np.zeros(3), gpu.to_gpu(np.full(2, 7.0))]
             # Started first, and waited for while the sends that the peer needs are still unposted.
-            receive = link.exchange(group, [], [(peer, inbox) for inbox in inboxes], tag=5)
+            receives = [link.receive(group, peer, inbox, tag=5) for inbox in inboxes]
             gpu.delay_stream()
             late = gpu.to_gpu(np.ones((300, 200))) * (group.rank + 1)
             messages = [late, np.full(3, group.rank + 1.0), device.empty(0, late.dtype)]
-            sends = [link.exchange(group, [(peer, array)], [], tag=5) for array in messages]
+            sends = [link.send(group, peer, array, tag=5) for array in messages]
             del late, messages
-            assert receive.wait() == [True, True, False]
+            for receive in receives:
+                receive.wait()
+            assert [receive.filled() for receive in receives] == [[True], [True], [False]]
             while not all(send.test() for send in reversed(sends)):
                 pass
             return [np.unique(gpu.to_host(inbox)).tolist() for inbox in inboxes]

@@ -8,8 +8,7 @@ from hpcshard.comm.awareness import Awareness
 from hpcshard.comm.survey import RankFacts, Trial
 from hpcshard.device.binding import Binding
 from hpcshard.launch import findings
-from support import jobs, launcher
-from support.gpu import STAND_IN
+from support import gpu, jobs, launcher
 
 HEALTHY = [
     RankFacts(
@@ -93,7 +92,7 @@ def test_under_a_launcher(mpiexec, tmp_path):
 
 
 def test_with_gpus(mpiexec):
-    status, found = examine(mpiexec, 2, env=STAND_IN | {"HPCSHARD_CUDA_AWARE": "0"})
+    status, found = examine(mpiexec, 2, env=gpu.environment() | {"HPCSHARD_CUDA_AWARE": "0"})
     assert status == 0
     assert "CPU only" not in found["GPU binding"]["message"]
     assert "through host memory" in found["CUDA-aware MPI"]["message"]

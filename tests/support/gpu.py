@@ -1,4 +1,4 @@
-"""Helpers for code that runs on ranks with a GPU, or with the stand-in for CuPy."""
+"""Helpers for code that runs on ranks with a GPU, real or mock."""
 
 import contextlib
 import functools
@@ -9,17 +9,11 @@ from unittest import mock
 import numpy as np
 
 from support import problem
+from support.mock_cuda import job
 
 TESTS = Path(__file__).resolve().parents[1]
-STAND_IN_FOLDER = TESTS / "support" / "stand_in"
 
-STAND_IN = {
-    "PYTHONPATH": os.pathsep.join([str(STAND_IN_FOLDER), str(TESTS)]),
-    "CUDA_VISIBLE_DEVICES": "0",
-}
-"""The environment in which `import cupy` finds the stand-in."""
-
-HARDWARE = {
+_HARDWARE = {
     "PYTHONPATH": os.pathsep.join([str(TESTS), os.getenv("PYTHONPATH", str(TESTS.parent))]),
     "OMPI_MCA_btl": "^tcp,openib,uct,ofi",  # Leaves in smcuda, where there is one.
 }
@@ -32,15 +26,20 @@ _SPIN = """extern "C" __global__ void spin() {
 }"""
 
 
-def is_stand_in():
-    import cupy
+def environment():
+    """For ranks that need a GPU. Skips the test where the mock cannot run, but fails it in CI."""
+    if ON_HARDWARE:
+        return _HARDWARE
+    if obstacle := job.obstacle():
+        import pytest
 
-    return STAND_IN_FOLDER in Path(cupy.__file__).parents
+        (pytest.fail if os.environ.get("REQUIRE_CUDA_MPI") else pytest.skip)(obstacle)
+    return job.environment()
 
 
 def delay_stream():
-    """Hold up the current stream for some milliseconds. The stand-in's are always late."""
-    if not is_stand_in():
+    """Hold up the current stream for some milliseconds. The mock's are always late."""
+    if ON_HARDWARE:
         _spin()((1,), (1,), ())
 
 
@@ -56,7 +55,7 @@ def using(path):
     """Optimizers made in this block send GPU arrays by that path: "direct" or "staged"."""
     from hpcshard.comm.awareness import cuda_awareness
 
-    if path == "direct" and not is_stand_in():
+    if path == "direct":
         found = cuda_awareness()
         assert found.aware, f"{found.reason}. Use a CUDA-aware MPI, or ARGS='-k \"not direct\"'"
     with mock.patch.dict(os.environ, HPCSHARD_CUDA_AWARE="1" if path == "direct" else "0"):

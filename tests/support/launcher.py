@@ -36,8 +36,8 @@ def environment(**extra):
 
 
 @functools.cache
-def mpiexec_path():
-    path = shutil.which("mpiexec", path=environment()["PATH"])
+def mpiexec_path(folders=None):
+    path = shutil.which("mpiexec", path=folders or environment()["PATH"])
     assert path, "the tests need an mpiexec: run them with `make test`"
     return path
 
@@ -50,11 +50,10 @@ def is_open_mpi():
 
 def start(count, *arguments, env=None, **options):
     """Start `python ARGUMENTS` on `count` ranks, or with no launcher if `count` is None."""
-    launcher = [mpiexec_path(), "-n", str(count)] if count else []
+    env = environment(**env or {})
+    launcher = [mpiexec_path(env["PATH"]), "-n", str(count)] if count else []
     command = [*launcher, sys.executable, *map(str, arguments)]
-    return subprocess.Popen(
-        command, env=environment(**env or {}), stdin=subprocess.DEVNULL, text=True, **options
-    )
+    return subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, text=True, **options)
 
 
 def kill(process):

@@ -23,16 +23,15 @@ CALLS_PER_JOB = 60
 
 
 class RankPool:
-    def __init__(self, count, env=None):
+    def __init__(self, count, env=None, device="cpu"):
         self.calls = 0
         self._folder = tempfile.TemporaryDirectory(prefix="ranks-")
         self._log = Path(self._folder.name, "output").open("a+")  # noqa: SIM115
         address = f"{self._folder.name}/socket"
         with socket.create_server(address, family=socket.AF_UNIX) as server:
             server.settimeout(120)
-            self._job = launcher.start(
-                count, "-m", "support.pool", address, env=env, stdout=self._log, stderr=self._log
-            )
+            command = "-m", "support.pool", address, device
+            self._job = launcher.start(count, *command, env=env, stdout=self._log, stderr=self._log)
             try:
                 links = [Connection(server.accept()[0].detach()) for _ in range(count)]
             except BaseException:
@@ -84,15 +83,15 @@ class RankPool:
 class Ranks:
     """`ranks(3, function, *arguments)` runs the function on 3 ranks and returns their results."""
 
-    def __init__(self, env=None):
-        self._env = env
+    def __init__(self, env=None, device="cpu"):
+        self._env, self._device = env, device
         self._pools = {}
 
     def __call__(self, count, function, *arguments, timeout=120):
         if count in self._pools and self._pools[count].calls >= CALLS_PER_JOB:
             self._pools.pop(count).finish()
         if count not in self._pools:
-            self._pools[count] = RankPool(count, self._env)
+            self._pools[count] = RankPool(count, self._env, self._device)
         module = sys.modules.get(function.__module__)
         if module and module.__name__.rpartition(".")[2].startswith("test_"):
             cloudpickle.register_pickle_by_value(module)  # Ranks do not import test modules.
@@ -107,7 +106,11 @@ class Ranks:
             self._pools.popitem()[1].finish()
 
 
-def serve(address):
+def serve(address, device):
+    if device == "cuda":
+        import hpcshard as hs
+
+        hs.Mesh(device=device)  # Open MPI needs the GPU's context to exist when it starts.
     from mpi4py import MPI
 
     faulthandler.enable()
@@ -129,4 +132,4 @@ def serve(address):
 
 
 if __name__ == "__main__":
-    serve(sys.argv[1])
+    serve(*sys.argv[1:])

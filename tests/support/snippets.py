@@ -13,7 +13,7 @@ from hpcshard.cli.main import main
 from hpcshard.sharding.engine import Engine
 
 NEED_A_REAL_GPU = {("pytorch.md", "GPUs")}
-"""Pages and headings whose blocks are only compiled: the stand-in cannot hold torch's tensors."""
+"""Pages and headings whose blocks are only compiled: the mock GPU cannot hold torch's tensors."""
 
 MOST_STEPS = 8
 """A `run.steps(1000)` is cut short, or it would take as long as all the rest."""

@@ -1,12 +1,11 @@
 import pytest
 
-from support import gpu
 from support.shared_job import SharedJob
 
 
 @pytest.fixture(scope="session")
 def ranks():
     """As everywhere else, but on one job, since importing torch takes each rank seconds."""
-    job = SharedJob(env=gpu.STAND_IN)
+    job = SharedJob()
     yield job
     job.finish()

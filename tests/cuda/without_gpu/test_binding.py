@@ -1,25 +1,25 @@
 """Which GPU a rank takes, and what it says when there is none or it is full."""
 
-import contextlib
-import os
+import re
 import sys
 from unittest import mock
 
-import numpy as np
 import pytest
 
 import hpcshard as hs
 from hpcshard.device.binding import bind_gpu
-from support import gpu, launcher, problem
+from support import launcher, mock_cuda, problem
 
 
-@contextlib.contextmanager
-def seeing(gpus):
-    import cupy
-
-    with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=gpus):
-        yield cupy
-    cupy.cuda.runtime.setDevice(0)
+def seeing(masks, script):
+    """CUDA reads which GPUs are visible only once, so these tests need jobs of their own."""
+    return f"""if True:
+        import os
+        rank = int(os.environ["OMPI_COMM_WORLD_RANK"])
+        os.environ["CUDA_VISIBLE_DEVICES"] = {masks}[rank]
+        import cupy, numpy as np, pytest, hpcshard as hs
+        {script}
+    """
 
 
 @pytest.mark.parametrize(
@@ -27,46 +27,46 @@ def seeing(gpus):
     [(["0,1,2,3"] * 3, "012"), (["4", "6", "5"], "465"), (["0,1"] * 3, "010"), (["3"] * 3, "333")],
     ids=["sees all", "sees its own", "too few", "shares one"],
 )
-def test_the_node_local_rank_chooses_the_gpu(ranks, masks, cards):
-    def train():
-        from mpi4py import MPI
+def test_the_node_local_rank_chooses_the_gpu(mpiexec, masks, cards):
+    script = """
+        from hpcshard.device.binding import bind_gpu
+        from support import gpu, problem
+        mesh, opt = problem.build(mesh={"device": "cuda"})
+        problem.train(opt, mesh, 1, gpu.gradients)
+        assert opt.params["pair"].data.device_id == cupy.cuda.runtime.getDevice()
+        bus_ids = mesh.sharding.gather(bind_gpu(mesh.local_rank).bus_id)
+        if rank == 0:
+            print(*bus_ids)
+    """
+    job = mpiexec(3, "-c", seeing(masks, script))
+    assert job.stdout.split() == [f"0000:0{card}:00.0" for card in cards]
 
-        with seeing(masks[MPI.COMM_WORLD.rank]) as cupy:
-            mesh, opt = problem.build(mesh={"device": "cuda"})
-            problem.train(opt, mesh, 1, gpu.gradients)
-            assert opt.params["pair"].data.device_id == cupy.cuda.runtime.getDevice()
-            return bind_gpu(mesh.local_rank).bus_id
 
-    assert ranks(3, train) == [f"0000:0{card}:00.0" for card in cards]
-
-
-def test_a_rank_without_a_gpu_fails_on_all(ranks):
-    def attempt():
-        from mpi4py import MPI
-
-        expected = "on rank 1: .*none is visible .CUDA_VISIBLE_DEVICES is ''.*--gpus-per-node"
-        with (
-            seeing("0" * (1 - MPI.COMM_WORLD.rank)),
-            pytest.raises(hs.HpcshardError, match=expected),
-        ):
+def test_a_rank_without_a_gpu_fails_on_all(mpiexec):
+    script = """
+        # With smcuda, Open MPI hangs in MPI_Init if only some of a node's ranks have a context.
+        os.environ["OMPI_MCA_btl"] = "self,sm"
+        with pytest.raises(hs.HpcshardError) as caught:
             hs.Mesh(device="cuda")
+        print(caught.value)
+    """
+    job = mpiexec(2, "-c", seeing(["0", ""], script))
+    expected = "on rank 1: .*?none is visible .CUDA_VISIBLE_DEVICES is ''.*?--gpus-per-node"
+    assert len(re.findall(expected, job.stdout)) == 2
 
-    ranks(2, attempt)
 
-
-def test_arrays_on_another_gpu(ranks):
-    def attempt():
-        with seeing("0,1") as cupy:
-            cupy.cuda.runtime.setDevice(1)
-            astray = cupy.ones(3)
-            mesh = hs.Mesh(device="cuda")
-            with pytest.raises(hs.HpcshardError, match=r"on cuda:1, but this rank's .* is cuda:0"):
-                hs.ShardedOptimizer({"w": astray}, hs.SGD(), mesh)
-            opt = hs.ShardedOptimizer({"w": np.ones(3)}, hs.SGD(), mesh)
-            with pytest.raises(hs.HpcshardError, match=r"'w' .* on <CUDA Device 1>.*\(cuda:0\)"):
-                opt.accumulate({"w": astray})
-
-    ranks(1, attempt)
+def test_arrays_on_another_gpu(mpiexec):
+    script = r"""
+        cupy.cuda.runtime.setDevice(1)
+        astray = cupy.ones(3)
+        mesh = hs.Mesh(device="cuda")
+        with pytest.raises(hs.HpcshardError, match=r"on cuda:1, but this rank's .* is cuda:0"):
+            hs.ShardedOptimizer({"w": astray}, hs.SGD(), mesh)
+        opt = hs.ShardedOptimizer({"w": np.ones(3)}, hs.SGD(), mesh)
+        with pytest.raises(hs.HpcshardError, match=r"'w' .* on <CUDA Device 1>.*\(cuda:0\)"):
+            opt.accumulate({"w": astray})
+    """
+    mpiexec(1, "-c", seeing(["0,1"], script))
 
 
 def test_no_cupy():
@@ -107,12 +107,9 @@ def test_the_real_cupy_without_a_gpu_ends_the_job_with_one_message():
 
 def test_one_rank_out_of_memory_at_the_start_fails_on_all(ranks):
     def attempt():
-        import cupy
-
         mesh = hs.Mesh(device="cuda")
-        capacity = cupy._machine.in_use + (1 << 30 if mesh.rank == 0 else 50_000)
         with (
-            mock.patch.object(cupy._machine, "capacity", capacity),
+            mock_cuda.leave_free(1 << 30 if mesh.rank == 0 else 50_000),
             pytest.raises(hs.HpcshardError, match=r"rank 1: cuda:0 is out of memory.*offload=True"),
         ):
             hs.ShardedOptimizer(problem.initial(), hs.AdamW(), mesh)
@@ -122,13 +119,15 @@ def test_one_rank_out_of_memory_at_the_start_fails_on_all(ranks):
 
 def test_out_of_memory_within_a_microbatch_ends_the_job(mpiexec):
     script = """if True:
-        import cupy
-        from support import gpu, problem
+        import os
+        os.environ["HPCSHARD_CUDA_AWARE"] = "0"
+        from support import gpu, mock_cuda, problem
         mesh, opt = problem.build(mesh={"device": "cuda"}, comm_buffer_mb=0.01)
         grads = gpu.gradients(opt.params, 0, 0)
+        strided = grads["layer.w"].T.copy().T  # Packing it takes a contiguous copy.
         if mesh.rank == 0:
-            cupy._machine.capacity = cupy._machine.in_use
-        opt.accumulate(iter(grads.items()))
+            mock_cuda.leave_free(0)
+        opt.accumulate(iter((grads | {"layer.w": strided}).items()))
     """
     job = mpiexec(2, "-c", script, check=False)
     assert job.returncode != 0

@@ -18,7 +18,7 @@ BENCHMARKS = launcher.ROOT / "benchmarks"
 @pytest.mark.parametrize(
     ("count", "part", "lines"), [(1, "update", 5), (2, "reduce_scatter", 2), (2, "offload", 3)]
 )
-def test_the_benchmark_runs_on_the_stand_in(ranks, count, part, lines):
+def test_the_benchmark_runs_on_the_mock(ranks, count, part, lines):
     def run():
         with mock.patch.object(sys, "path", [str(BENCHMARKS), *sys.path]):
             benchmark = importlib.import_module("gpu")

@@ -1,13 +1,14 @@
-"""What a step asks of the GPU, as counted by the stand-in."""
+"""What a step asks of the GPU, as counted by the mock driver."""
 
-from collections import Counter
 from unittest import mock
 
 import numpy as np
 import pytest
 
 import hpcshard as hs
-from support import gpu
+from hpcshard.comm.transport import Request
+from hpcshard.sharding.pool import IN_FLIGHT
+from support import gpu, mock_cuda
 
 
 def ones(sizes):
@@ -20,70 +21,69 @@ def counts_of_a_step(path, sizes):
     with gpu.using(path):
         opt = hs.ShardedOptimizer(ones(sizes), hs.AdamW(), hs.Mesh(device="cuda"), clip_norm=1.0)
         grads = {name: gpu.to_gpu(array) for name, array in list(ones(sizes).items())[::2]}
+        loss = cupy.ones(())
         for _ in range(2):
-            with mock.patch.multiple(cupy._machine, counts=Counter(), watching_copies=True):
+            with mock_cuda.counting() as counts:
                 for _ in range(3):
-                    opt.accumulate(grads, loss=cupy.ones(()))
+                    opt.accumulate(grads, loss=loss)
                 assert opt.step().loss == 1
-                counts = cupy._machine.counts
-        return counts
+        return counts.launches, counts.cupy.read_backs, counts.cupy.waits
 
 
 def test_launches_grow_with_buckets_and_a_step_reads_back_once(ranks, path):
     few, many = (ranks(2, counts_of_a_step, path, [200] * count)[0] for count in (4, 400))
-    assert few == many
-    del few["host wait"]
-    assert few == {"pack_many": 3, "ordered_sum": 3, "add_squares": 1, "adam": 1, "read-back": 1}
+    launches = {"ordered_sum": 3, "add_squares": 1, "adam": 1, "cupy_copy__float64_float64": 3}
+    assert few[:2] == ({"pack_few": 3, **launches}, 1)  # CuPy's copies keep the losses.
+    assert many == ({"pack_many": 3, **launches}, *few[1:])
 
 
-def test_a_bucket_travels_while_the_next_is_computed(ranks, path):
+def test_a_bucket_travels_while_the_next_ones_are_computed(ranks, path):
     def check():
         import cupy
-        from mpi4py import MPI
 
-        from hpcshard.comm.transport import Exchange
+        happened, wait = [], Request.wait
 
-        happened, wait = [], Exchange.wait
-
-        def noting(exchange):
-            # Polls are the stand-in's time, so a late peer would let the next gradient finish.
-            while not (exchange.post() and exchange._complete(MPI.Request.Testall)):
-                pass
-            filled = wait(exchange)
+        def noting(request):
+            request._transfer.wait()
+            wait(request)
             happened.append("landed")
-            return filled
 
         def backward():
             for name in reversed(params):
                 happened.append("queued")
                 # Work that is queued behind the gradient: it runs only if something waits for it.
-                cupy._machine.current_queue().put(lambda: happened.append("computed"))
+                stream.launch_host_func(happened.append, "computed")
                 yield name, cupy.ones(4096, np.float32)
 
-        with gpu.using(path), mock.patch.object(Exchange, "wait", noting):
-            params, mesh = ones([4096] * 4), hs.Mesh(device="cuda")
+        # Open MPI's copies would wait for all that is queued on the default stream.
+        with cupy.cuda.Stream(non_blocking=True) as stream, gpu.using(path):
+            params, mesh = ones([4096] * (window + 2)), hs.Mesh(device="cuda")
             opt = hs.ShardedOptimizer(params, hs.SGD(), mesh, comm_buffer_mb=1 / 64)
-            with mock.patch.object(cupy.cuda.stream, "_POLLS_UNTIL_DONE", 10**4):
+            # Polls are the mock's time, so a late peer would let the next gradients finish.
+            with mock_cuda.polls_until_done(1 << 62), mock.patch.object(Request, "wait", noting):
                 opt.accumulate(backward())
+        stream.synchronize()
         return happened
 
-    # Each bucket lands after the next gradient's work was queued, and without waiting for it.
+    # Each bucket lands after the next gradients' work was queued, and without waiting for it.
+    window = IN_FLIGHT["cuda"]
+    expected = ["queued"] * (window - 1) + ["queued", "computed", "landed"] * 3
     for happened in ranks(2, check):
-        assert happened[:6] == ["queued", "queued", "computed", "landed", "queued", "computed"]
+        assert happened[: len(expected)] == expected
 
 
 @pytest.mark.parametrize(("offload", "bytes_each"), [(False, 2 + 16 / 2), (True, 2 + 4 / 2)])
 def test_device_memory_holds_weights_shards_and_buffers_only(ranks, offload, bytes_each):
     def peak():
-        import cupy
-
-        machine = cupy._machine
-        machine.peak = before = machine.in_use
         params = {f"t{index}": np.ones(1 << 14, np.float16) for index in range(32)}
-        mesh = hs.Mesh(device="cuda")
-        opt = hs.ShardedOptimizer(params, hs.AdamW(), mesh, offload=offload, comm_buffer_mb=1 / 32)
-        opt.accumulate((name, gpu.to_gpu(params[name])) for name in reversed(params))
-        opt.step()
-        return (machine.peak - before) / (32 << 14)
+        mesh, options = hs.Mesh(device="cuda"), {"offload": offload, "comm_buffer_mb": 1 / 32}
+        with mock_cuda.counting() as counts:
+            opt = hs.ShardedOptimizer(params, hs.AdamW(), mesh, **options)
+            opt.accumulate((name, gpu.to_gpu(params[name])) for name in reversed(params))
+            opt.step()
+        return counts.peak_bytes / (32 << 14)
 
-    assert all(bytes_each < found < bytes_each + 0.5 for found in ranks(2, peak))
+    # Each bucket in flight has two buffers, of a sixteenth of a byte for each parameter.
+    least = bytes_each + 2 * IN_FLIGHT["cuda"] / 16
+    for found in ranks(2, peak):
+        assert least < found < least + 0.25

@@ -1,4 +1,4 @@
-"""The adapter on the CUDA device, with CPU tensors that pose as CUDA ones and CuPy's stand-in.
+"""The adapter on the mock GPU, with CPU tensors that pose as CUDA ones.
 
 This covers the calls into the device and their streams, but not DLPack or torch's kernels.
 """
@@ -13,6 +13,7 @@ import torch
 from torch.utils import dlpack
 
 import hpcshard as hs
+from support import mock_cuda
 from support import torch_models as tm
 
 
@@ -23,14 +24,17 @@ def posing_as_cuda(stream):
     def from_dlpack(tensor):
         return cupy.asarray(tensor.numpy())
 
+    def to_tensor(array):
+        return torch.from_numpy(mock_cuda.host_view(array))
+
     def current_stream(device):
         assert device == torch.device("cuda:0")
         return SimpleNamespace(cuda_stream=stream.ptr)
 
     with (
         mock.patch.object(torch.Tensor, "is_cuda", True),
-        mock.patch.object(cupy, "from_dlpack", from_dlpack, create=True),
-        mock.patch.object(dlpack, "from_dlpack", lambda array: torch.from_numpy(array._values)),
+        mock.patch.object(cupy, "from_dlpack", from_dlpack),
+        mock.patch.object(dlpack, "from_dlpack", to_tensor),
         mock.patch.object(torch.cuda, "current_stream", current_stream),
         mock.patch.object(torch.cuda, "synchronize", lambda device: stream.synchronize()),
     ):
@@ -47,14 +51,14 @@ def check():
         with posing_as_cuda(stream), ThreadPoolExecutor(1) as autograd_thread:
             model, opt = tm.sharded(dtype=dtype, mesh=mesh, clip_norm=0.5, **options)
             assert opt._engine.state.device.kind == "cuda"
-            queued_elsewhere = cupy._machine.default_queue.queued
+            queued_elsewhere = mock_cuda.queued_on(cupy.cuda.Stream.null)
             for step in range(3):
                 for number in tm.mine(opt):
                     loss, weight = model(step, number), tm.MICROBATCH_SIZES[number]
                     autograd_thread.submit(opt.backward, loss, weight=weight).result()
                 assert opt.step() == expected[step]
                 stream.synchronize()  # Stands for torch's next kernel, which queues behind it.
-            assert cupy._machine.default_queue.queued - queued_elsewhere < 10
+            assert mock_cuda.queued_on(cupy.cuda.Stream.null) - queued_elsewhere < 10
             assert opt.digest() == on_cpu.digest()
         tm.assert_close(model, reference, 0)
 
