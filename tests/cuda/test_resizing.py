@@ -13,10 +13,10 @@ LEGS = {
 STEPS_A_LEG = 2
 
 
-def train(path, device, dtype, stages, folder, until):
+def train(path, dtype, stages, folder, until):
     """The steps that this launch took, and the digest."""
     with gpu.using(path):
-        trainer, taken = gains.Trainer(device, dtype, stages), []
+        trainer, taken = gains.Trainer("cuda", dtype, stages), []
         with hs.Run(folder, trainer.opt, sampler=trainer.sampler) as run:
             for step in run.steps(until):
                 trainer.step(step)
@@ -24,15 +24,22 @@ def train(path, device, dtype, stages, folder, until):
         return taken, trainer.opt.digest()
 
 
+def uninterrupted(dtype, stages, count):
+    """The digest after each step on the CPU."""
+    trainer, digests = gains.Trainer("cpu", dtype, stages), []
+    for step in range(count):
+        trainer.step(step)
+        digests.append(trainer.opt.digest())
+    return digests
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("legs", LEGS.values(), ids=LEGS)
-def test_one_to_five_ranks_take_turns(ranks, path, dtype, legs, tmp_path):
-    digests = set()
-    for number, (count, stages) in enumerate(legs):
-        steps = list(range(number * STEPS_A_LEG, (number + 1) * STEPS_A_LEG))
-        found = ranks(count, train, path, "cuda", dtype, stages, tmp_path / "gpu", steps[-1] + 1)
-        folder = tmp_path / f"cpu{number}"
-        ((_, expected),) = ranks(1, train, path, "cpu", dtype, stages and 1, folder, steps[-1] + 1)
-        assert found == [(steps, expected)] * count
-        digests.add(expected)
-    assert len(digests) == len(legs)
+@pytest.mark.parametrize("kind", LEGS)
+def test_one_to_five_ranks_take_turns(ranks, path, dtype, kind, tmp_path):
+    total = STEPS_A_LEG * len(LEGS[kind])
+    (expected,) = ranks(1, uninterrupted, dtype, 1 if kind == "pipeline" else None, total)
+    assert len(set(expected)) == total
+    for number, (count, stages) in enumerate(LEGS[kind]):
+        start, stop = number * STEPS_A_LEG, (number + 1) * STEPS_A_LEG
+        found = ranks(count, train, path, dtype, stages, tmp_path, stop)
+        assert found == [(list(range(start, stop)), expected[stop - 1])] * count

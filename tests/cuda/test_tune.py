@@ -17,6 +17,7 @@ def test_tune_describes_gpus_and_auto_mesh_binds_them(ranks, path, tmp_path):
         with (
             gpu.using(path),
             mock.patch("hpcshard.device.gauge._SIDES", (32,)),  # The mock is slow.
+            mock.patch("hpcshard.device.gauge._COPY_BYTES", 2 << 20),
             mock.patch("hpcshard.device.cuda.CudaDevice.message_bytes", 4096),
             mock.patch("hpcshard.sharding.bucket_size._SAMPLE_BYTES", 0),
         ):

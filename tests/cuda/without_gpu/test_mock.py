@@ -2,11 +2,24 @@
 
 import ctypes
 import json
+from unittest import mock
 
 import numpy as np
 import pytest
 
-from support import mock_cuda
+from support import gpu, mock_cuda
+from support.mock_cuda import job
+
+
+@pytest.mark.parametrize(("required", "outcome"), [("", pytest.skip), ("1", pytest.fail)])
+def test_without_the_mpi_tests_are_skipped_except_in_ci(monkeypatch, required, outcome):
+    monkeypatch.setenv("REQUIRE_CUDA_MPI", required)
+    with (
+        mock.patch.object(job, "obstacle", return_value="no MPI"),
+        pytest.raises((pytest.skip.Exception, pytest.fail.Exception), match="no MPI") as caught,
+    ):
+        gpu.environment()
+    assert caught.type is outcome.Exception
 
 
 def test_the_host_cannot_touch_device_memory(mpiexec):
@@ -16,8 +29,8 @@ def test_the_host_cannot_touch_device_memory(mpiexec):
         print(array.sum(), flush=True)
         ctypes.string_at(array.data.ptr, 8)
     """
-    job = mpiexec(None, "-c", script, check=False)
-    assert (job.stdout, job.returncode) == ("3.0\n", -11)
+    done = mpiexec(None, "-c", script, check=False)
+    assert (done.stdout, done.returncode) == ("3.0\n", -11)
 
 
 def test_work_runs_only_when_it_is_waited_for_or_polled(ranks):
@@ -99,8 +112,8 @@ def test_kernels_run_or_fail(ranks):
 
 
 def test_a_kernel_that_comes_compiled_ends_the_process(mpiexec):
-    job = mpiexec(None, "-c", "import cupy; cupy.random.default_rng(0).beta(1, 1, 3)", check=False)
-    assert job.returncode and "cannot run this kernel" in job.stderr
+    done = mpiexec(None, "-c", "import cupy; cupy.random.default_rng(0).beta(1, 1, 3)", check=False)
+    assert done.returncode and "cannot run this kernel" in done.stderr
 
 
 @pytest.mark.parametrize("context_first", [True, False])

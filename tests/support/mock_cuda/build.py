@@ -13,8 +13,8 @@ CACHE = HERE / "__pycache__" / "built"
 
 _COMPILE = ["-std=c++17", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]
 _LINK = ["-shared", "-Wl,--no-undefined"]
-# Fortified jumps may not change stacks. MPI brings a libstdc++ of its own, so none is loaded.
-_DRIVER = ["-O2", "-fopenmp-simd", "-U_FORTIFY_SOURCE", "-static-libstdc++"]
+# Guarded jumps may not change stacks. MPI brings a libstdc++ of its own, so none is loaded.
+_DRIVER = ["-O2", "-fopenmp-simd", "-fcf-protection=none", "-static-libstdc++"]
 _DRIVER += ["-Wl,--exclude-libs,ALL,-soname,libcuda.so.1"]
 # A misaligned access faults on a GPU, so it must here.
 _KERNELS = ["-O1", "-w", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]

@@ -22,14 +22,21 @@ def obstacle():
 
 
 def environment():
-    build.driver()  # Here, since Python carries on after an error in sitecustomize.
-    return {
+    """The mock driver, under the CUDA-aware Open MPI."""
+    return driver_environment() | {
         "PATH": os.pathsep.join([str(MPI / "bin"), launcher.environment()["PATH"]]),
-        "PYTHONPATH": os.pathsep.join([str(build.HERE / "startup"), str(launcher.ROOT / "tests")]),
         "MPI4PY_LIBMPI": str(MPI / "lib" / "libmpi.so.40"),
         "OMPI_MCA_opal_cuda_support": "true",
         "OMPI_MCA_pml": "ob1",
         "OMPI_MCA_btl": "self,sm,smcuda",
+    }
+
+
+def driver_environment():
+    """The mock driver, under the MPI of the other tests."""
+    build.driver()  # Here, since Python carries on after an error in sitecustomize.
+    return {
+        "PYTHONPATH": os.pathsep.join([str(build.HERE / "startup"), str(launcher.ROOT / "tests")]),
         "CUDA_VISIBLE_DEVICES": "0",
         "CUDA_PATH": str(build.HERE),  # CuPy insists on finding CUDA's headers.
         "CUPY_ACCELERATORS": "",  # CUB's kernels come compiled, for cards only.

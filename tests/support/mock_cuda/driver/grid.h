@@ -2,7 +2,6 @@
 // coroutines, and each runs to the barrier in turn.
 #pragma once
 
-#include <setjmp.h>
 #include <ucontext.h>
 
 #include "../include/mock_kernel.h"
@@ -15,8 +14,10 @@ namespace grid {
 constexpr unsigned MOST_THREADS = 1024, MOST_ARGUMENT_BYTES = 4096;
 
 // Jumps switch between threads, since every swapcontext costs a system call.
-inline jmp_buf scheduler, threads[MOST_THREADS];
-inline char stacks[MOST_THREADS][32 << 10];
+using Jump = void* [5];
+inline Jump scheduler, threads[MOST_THREADS];
+// An odd number of cache lines each, or their tops would all compete for the same ones.
+alignas(64) inline char stacks[MOST_THREADS][517 * 64];
 inline bool has_met_barrier, is_direct, exists[MOST_THREADS], is_finished[MOST_THREADS];
 inline unsigned running;
 inline const KernelEntry* kernel;
@@ -34,8 +35,10 @@ inline uint3 place(unsigned index, uint3 sides) {
     abort();
 }
 
+[[gnu::noinline]] inline void jump(Jump to) { __builtin_longjmp(to, 1); }
+
 inline void pause() {
-    if (!_setjmp(threads[running])) _longjmp(scheduler, 1);
+    if (!__builtin_setjmp(threads[running])) jump(scheduler);
 }
 
 inline void coroutine() {
@@ -49,8 +52,8 @@ inline void coroutine() {
 inline void resume(unsigned thread) {
     threadIdx = place(running = thread, blockDim);
     is_finished[thread] = false;
-    if (_setjmp(scheduler)) return;
-    if (exists[thread]) _longjmp(threads[thread], 1);
+    if (__builtin_setjmp(scheduler)) return;
+    if (exists[thread]) jump(threads[thread]);
     exists[thread] = true;
     static ucontext_t context;
     getcontext(&context);
