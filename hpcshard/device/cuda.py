@@ -11,7 +11,15 @@ from hpcshard.core.dtypes import NAME_OF, Array, HostArray
 from hpcshard.core.errors import HpcshardError
 from hpcshard.device import cuda_kernels
 from hpcshard.device.cpu import CpuDevice
-from hpcshard.device.cuda_kernels import MAX_PIECES, MAX_TERMS, TEAM, THREADS, VECTOR_BYTES, words
+from hpcshard.device.cuda_kernels import (
+    MAX_PIECES,
+    MAX_TERMS,
+    PIECE_FIELDS,
+    TEAM,
+    THREADS,
+    VECTOR_BYTES,
+    words,
+)
 from hpcshard.device.interface import BLOCK, CACHE_RELEASERS, Device, Formula, Operands, Transfer
 from hpcshard.device.streams import DirectTransfer, StagedTransfer, Streams, copy, mark, pinned
 
@@ -133,24 +141,27 @@ class CudaDevice:
         *,
         streaming: bool = False,
     ) -> None:
-        # Held until the launch, or the table could be given the memory of a contiguous copy.
-        sources = [
-            (offset, piece if piece.flags.c_contiguous else self.flattened(piece, copy=False))
-            for offset, piece in pieces
-        ]
-        spans = [(a.data.ptr, a.size, offset, _round_up(a.size, BLOCK)) for offset, a in sources]
-        spans += [(0, 0, start, stop - start) for start, stop in gaps]
-        rows, covered = [], 0
-        for span in spans:
-            if span[-1]:
-                rows.append((covered, *span))
-                covered += _round_up(span[-1], BLOCK)
-        if len(rows) > MAX_PIECES:
-            table = self.upload(np.array(rows, np.int64))
-            self._sweep("pack_many", buffer.dtype, covered, buffer, table, np.int64(len(rows)))
-        elif rows:
-            table = cuda_kernels.pieces_structure(rows)
-            self._sweep("pack_few", buffer.dtype, covered, buffer, table, np.int64(len(rows)))
+        fields: list[int] = []  # Those of each Piece in turn.
+        copies, covered = [], 0
+        for offset, piece in pieces:
+            if not piece.flags.c_contiguous:
+                # Held until the launch, or the table could be given its memory.
+                copies.append(piece := self.flattened(piece, copy=False))
+            if size := piece.size:
+                span = size + -size % BLOCK
+                fields += covered, piece.data.ptr, size, offset, span
+                covered += span
+        for start, stop in gaps:
+            if start < stop:
+                fields += covered, 0, 0, start, stop - start
+                covered += _round_up(stop - start, BLOCK)
+        count = np.int64(len(fields) // PIECE_FIELDS)
+        if count > MAX_PIECES:
+            table = self.upload(np.array(fields, np.int64))
+            self._sweep("pack_many", buffer.dtype, covered, buffer, table, count)
+        elif count:
+            table = words(*fields, room=MAX_PIECES * PIECE_FIELDS)
+            self._sweep("pack_few", buffer.dtype, covered, buffer, table, count)
         self._streams.hold_back_earlier()
 
     def ordered_sum(

@@ -1,7 +1,7 @@
 """Compiles kernels.cu, and lays out the structures that its kernels take by value."""
 
 import functools
-from collections.abc import Sequence
+import struct
 from importlib import resources
 from typing import Any
 
@@ -19,6 +19,7 @@ MAX_TERMS = 64
 """Terms that one launch of the ordered sum adds."""
 MAX_PIECES = 64
 """Pieces that a launch can take as its argument. More need a table on the GPU."""
+PIECE_FIELDS = 5
 TEAM = 8
 """Threads that share a norm block."""
 
@@ -62,15 +63,18 @@ def build(dtype: str) -> dict[str, Any]:
     return {name: module.get_function(name) for name in NAMES}
 
 
-def words(*values: int) -> Any:
-    """A structure of pointers and indices. CuPy passes an array of one element by value."""
-    return np.array(values, np.int64).view(f"V{8 * len(values)}")
+def words(*values: int, room: int = 0) -> Any:
+    """A structure of pointers and indices, with `room` for so many if that is more.
+
+    CuPy passes an array of one element by value.
+    """
+    data = struct.pack(f"{len(values)}q", *values).ljust(8 * room, b"\0")
+    return np.frombuffer(data, _opaque(len(data)))
 
 
-def pieces_structure(rows: Sequence[Sequence[int]]) -> Any:
-    table = np.zeros((MAX_PIECES, len(rows[0])), np.int64)
-    table[: len(rows)] = rows
-    return table.reshape(-1).view(f"V{table.nbytes}")
+@functools.cache
+def _opaque(size: int) -> np.dtype[Any]:
+    return np.dtype((np.void, size))
 
 
 @functools.cache

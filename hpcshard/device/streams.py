@@ -35,7 +35,7 @@ class Streams:
         if cupy.cuda.runtime.getDevice() != self._index:  # Each new thread starts on GPU 0.
             cupy.cuda.runtime.setDevice(self._index)
         stream = cupy.cuda.get_current_stream()
-        if stream != self._latest:
+        if stream is not self._latest and stream != self._latest:
             stream.wait_event(mark(self._latest))
             self._earlier = (self._earlier | {self._latest}) - {stream}
             self._latest = stream

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from time import perf_counter
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -24,6 +25,8 @@ from hpcshard.sharding.reduction import (
 )
 from hpcshard.sharding.round import Round
 from hpcshard.sharding.settings import Settings
+
+_PROGRESS_SECONDS = 50e-6  # Small gradients come far more often than messages finish.
 
 _serial_numbers = itertools.count()
 _by_serial: WeakValueDictionary[tuple[RollCall, int], "Accumulator"] = WeakValueDictionary()
@@ -59,6 +62,7 @@ class Accumulator:
         self._roll = wiring.groups.replicas_roll
         _by_serial[self._roll, self._serial] = self
         self._open: _Open | None = None
+        self._next_progress = 0.0
         self.touched = np.zeros(len(layout.tensors), np.uint8)
         """Which tensors had a gradient on this rank in this step."""
         self.microbatches: list[tuple[float, Any]] = []
@@ -101,8 +105,10 @@ class Accumulator:
         """A `borrowed` gradient may change once this returns; any other, once `end` does."""
         assert self._open is not None
         self._put(self._index(name, gradient, self._open.chunk), gradient, borrowed=borrowed)
-        if self._wiring.device.asynchronous:  # Earlier buckets may have been packed by now.
+        # A GPU may have packed earlier buckets by now, which leave only when MPI is called.
+        if self._wiring.device.asynchronous and perf_counter() > self._next_progress:
             self._wiring.link.progress()
+            self._next_progress = perf_counter() + _PROGRESS_SECONDS
 
     def put_packed(self, tensors: Sequence[int], packed: Array) -> None:
         """Neighbours in a packed bucket, in its order and with its padding. Unchecked, borrowed."""

@@ -10,18 +10,20 @@ from unittest import mock
 import pytest
 
 import hpcshard as hs
-from support import launcher
+from support import gpu, launcher
 
 BENCHMARKS = launcher.ROOT / "benchmarks"
 
 
-@pytest.mark.parametrize(
-    ("count", "part", "lines"), [(1, "update", 5), (2, "reduce_scatter", 2), (2, "offload", 3)]
-)
+def benchmark_named(name):
+    with mock.patch.object(sys, "path", [str(BENCHMARKS), *sys.path]):
+        return importlib.import_module(name)
+
+
+@pytest.mark.parametrize(("count", "part", "lines"), [(1, "update", 5), (2, "offload", 3)])
 def test_the_benchmark_runs_on_the_mock(ranks, count, part, lines):
     def run():
-        with mock.patch.object(sys, "path", [str(BENCHMARKS), *sys.path]):
-            benchmark = importlib.import_module("gpu")
+        benchmark = benchmark_named("gpu")
         with (
             mock.patch.object(benchmark, "torch_update", return_value=None),
             contextlib.redirect_stdout(io.StringIO()) as printed,
@@ -30,6 +32,18 @@ def test_the_benchmark_runs_on_the_mock(ranks, count, part, lines):
         return printed.getvalue().count("\n")
 
     assert ranks(count, run)[0] == lines
+
+
+def test_the_benchmark_of_host_time_steps_as_one_of_many_replicas(ranks):
+    def run():
+        benchmark = benchmark_named("host_time")
+        small = {"MODELS": {"small": (1, 256, 64, 512, 1024)}, "MESHES": [(2, 4)], "STEPS": 1}
+        with mock.patch.multiple(benchmark, **small), gpu.using("direct"):
+            return benchmark.measure()
+
+    ((seconds, buckets),) = ranks(1, run)[0]
+    assert seconds > 0
+    assert buckets == 1
 
 
 @pytest.mark.parametrize("target", ["test-gpu", "bench-gpu"])

@@ -72,6 +72,64 @@ def test_a_bucket_travels_while_the_next_ones_are_computed(ranks, path):
         assert happened[: len(expected)] == expected
 
 
+def test_a_pipeline_queues_its_next_task_before_a_send_has_left(ranks, path):
+    def check():
+        import cupy
+
+        happened = []
+
+        class Layer:
+            def __init__(self):
+                self.params = ones([3])
+
+            def forward(self, x, context):
+                happened.append("queued")
+                stream.launch_host_func(happened.append, "computed")
+                return cupy.ones(4096, np.float32), None
+
+            def backward(self, saved, dy):
+                return dy, {}
+
+        with cupy.cuda.Stream(non_blocking=True) as stream, gpu.using(path):
+            mesh = hs.Mesh(device="cuda", pipeline=2)
+            model = [lambda _: Layer()] * 2, lambda y, *_: (0.0, y)
+            pipe = hs.Pipeline(*model, mesh, rule=hs.SGD(), schedule="gpipe")
+            microbatches = hs.Sampler(8, mesh, batch=2, microbatch=1).at(0)
+            with mock_cuda.polls_until_done(100):
+                pipe.step(microbatches, lambda _: (None, None))
+        return happened
+
+    assert ranks(2, check)[0] == ["queued", "queued", "computed", "computed"]
+
+
+def test_a_gpu_with_peers_fills_its_buckets(ranks):
+    def buckets(device):
+        mesh = hs.Mesh(device=device)
+        opt = hs.ShardedOptimizer(ones([1024] * 12), hs.SGD(), mesh, comm_buffer_mb=1 / 64)
+        return len(opt._engine.state.layout.buckets)
+
+    assert ranks(2, buckets, "cuda") == [3, 3]
+    assert ranks(2, buckets, "cpu") + ranks(1, buckets, "cuda") == [12] * 3
+
+
+def test_a_step_needs_no_large_allocation_and_asks_other_caches_for_the_rest(ranks, path):
+    def check():
+        params = ones([1 << 16] * 8)
+        with gpu.using(path):
+            opt = hs.ShardedOptimizer(params, hs.SGD(), hs.Mesh(device="cuda"), comm_buffer_mb=0.5)
+        grads = {name: gpu.to_gpu(array) for name, array in params.items()}
+        with mock_cuda.leave_free(1 << 16):
+            opt.accumulate(grads)
+            opt.step()
+        with mock_cuda.leave_free(0) as limit:
+            release = mock.Mock(side_effect=limit.close)
+            with mock.patch("hpcshard.device.cuda.CACHE_RELEASERS", [release]):
+                size = opt._engine.state.device.empty(1 << 26, np.dtype(np.uint8)).size
+        return size, release.call_count
+
+    assert ranks(2, check) == [(1 << 26, 1)] * 2
+
+
 @pytest.mark.parametrize(("offload", "bytes_each"), [(False, 2 + 16 / 2), (True, 2 + 4 / 2)])
 def test_device_memory_holds_weights_shards_and_buffers_only(ranks, offload, bytes_each):
     def peak():
