@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 from hpcshard.comm.awareness import Awareness
-from hpcshard.comm.survey import RankFacts, Trial
+from hpcshard.comm.survey import GpuTrial, RankFacts, Trial
 from hpcshard.device.binding import Binding
 from hpcshard.launch import findings
 from support import gpu, jobs, launcher
@@ -75,6 +75,31 @@ def test_no_gpu_is_a_fault_only_if_the_job_asked_for_one():
 def test_a_wrong_or_slow_sum_is_flagged():
     trials = [Trial(True, 0.001, 1e-6), Trial(True, 1.0, 1e-6), Trial(False, 0.001, 1e-6)]
     assert [findings.collective(trial, 4).level for trial in trials] == ["ok", "warning", "error"]
+
+
+@pytest.mark.parametrize(
+    ("is_correct", "within", "between", "level", "message"),
+    [
+        (True, (200, 5), (11, 10), "ok", "200 GB/s direct and 5 GB/s staged; between nodes, 11"),
+        (True, (0.5, 5), (11, 10), "warning", "through the host within a node"),
+        (True, (6, 5), (), "warning", "through the host within a node"),
+        (True, (), (2, 10), "warning", "through the host between nodes"),
+        (True, (), (), "ok", "no link to measure; a copy on the GPU moves 1400 GB/s"),
+        (False, (200, 5), (), "error", "arrived damaged"),
+    ],
+)
+def test_gpu_messages_are_judged_against_staged_ones(is_correct, within, between, level, message):
+    def by_path(rates):
+        return {path: 1e9 * rate for path, rate in zip(("direct", "staged"), rates, strict=False)}
+
+    finding = findings.gpu_messages(GpuTrial(is_correct, 1.4e12, by_path(within), by_path(between)))
+    assert finding.level == level and message in finding.message
+    assert bool(finding.fix) == (level != "ok")
+
+
+def test_asking_for_cuda_without_a_gpu_is_an_error(mpiexec):
+    status, found = examine(mpiexec, 2, "--device", "cuda", env={"CUDA_VISIBLE_DEVICES": ""})
+    assert (status, found["GPU binding"]["level"]) == (1, "error")
 
 
 def examine(mpiexec, count, *arguments, **options):

@@ -9,7 +9,7 @@ import pytest
 import hpcshard as hs
 from hpcshard.core.dtypes import DTYPES
 from hpcshard.device import cpu, cpu_kernels
-from support import problem
+from support import problem, two_nodes
 
 TIES = {"head": "embed", "again": "embed"}
 
@@ -109,6 +109,25 @@ def test_exchanging_in_waves_gives_one_result(ranks):
             return outcome("float32", {"comm_buffer_mb": 0.01}, shuffled_and_overwritten)
 
     assert ranks(5, in_waves)[4] == ranks(1, outcome, "float32", {}, some_absent)[0]
+
+
+@pytest.mark.parametrize("options", [{}, {"mesh": {"sharding": 1}}, {"reduction": "native"}])
+def test_nodes_of_unequal_sizes_relay_weights_and_save_their_slices(ranks, options, tmp_path):
+    def on_one_node():
+        return outcome("float32", {"comm_buffer_mb": 0.01, **options})
+
+    def on_two_nodes():
+        with two_nodes.cyclic():
+            mesh, opt = problem.build(ties=TIES, comm_buffer_mb=0.01, **options)
+        assert mesh._groups.teams == [[0, 2, 4], [1, 3]]
+        results = problem.train(opt, mesh, 2)
+        hs.save(tmp_path / "saved", opt)
+        with mock.patch("hpcshard.comm.mesh._place_on_node", lambda g: divmod(g.rank, 3)[::-1]):
+            mesh, opt = problem.build(ties=TIES, comm_buffer_mb=0.01, **options)
+        hs.load(tmp_path / "saved", opt)
+        return results + problem.train(opt, mesh, 2), opt.digest()
+
+    assert ranks(5, on_two_nodes) == ranks(5, on_one_node)
 
 
 def test_a_changing_number_of_microbatches_gives_one_result(ranks):

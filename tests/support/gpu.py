@@ -8,7 +8,7 @@ from unittest import mock
 
 import numpy as np
 
-from support import problem
+from support import mock_cuda, problem
 from support.mock_cuda import job
 
 TESTS = Path(__file__).resolve().parents[1]
@@ -41,6 +41,16 @@ def delay_stream():
     """Hold up the current stream for some milliseconds. The mock's are always late."""
     if ON_HARDWARE:
         _spin()((1,), (1,), ())
+
+
+def inject_assert():
+    """Queue a kernel whose assert fails, which leaves the GPU unusable for this process."""
+    import cupy
+
+    if ON_HARDWARE:
+        cupy.RawKernel('extern "C" __global__ void fail() { assert(0); }', "fail")((1,), (1,), ())
+    else:
+        mock_cuda.inject_fault(mock_cuda.ASSERT)
 
 
 @functools.cache

@@ -8,7 +8,7 @@ import pytest
 
 import hpcshard as hs
 from hpcshard.device.binding import bind_gpu
-from support import launcher, mock_cuda, problem
+from support import gpu, launcher, mock_cuda, problem
 
 
 def seeing(masks, script):
@@ -133,3 +133,17 @@ def test_out_of_memory_within_a_microbatch_ends_the_job(mpiexec):
     assert job.returncode != 0
     assert "cuda:0 is out of memory" in job.stderr
     assert job.stderr.count("staged through host memory") == 1
+
+
+def test_each_rank_starts_mpi_on_its_own_gpu_and_is_warned_if_it_leaves_it(mpiexec):
+    script = """if True:
+        import hpcshard as hs
+        from hpcshard.comm.runtime import gpu_at_start
+        from support import problem
+        mesh, _ = problem.build(mesh={"device": "cuda"})
+        assert gpu_at_start() == mesh.local_rank
+        problem.build(mesh={"device": "cuda", "comm": mesh.sharding.Split(0, -mesh.rank)})
+    """
+    job = mpiexec(2, "-c", script, env=gpu.environment() | {"CUDA_VISIBLE_DEVICES": "0,1"})
+    assert job.stderr.count("hpcshard: ") == 1
+    assert "MPI was started on GPU 1, but this rank now uses GPU 0" in job.stderr

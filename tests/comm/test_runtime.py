@@ -1,0 +1,39 @@
+"""What a rank can know of its launch before MPI starts, and what it needs of MPI after."""
+
+import pytest
+
+from hpcshard.comm.runtime import launched_local_rank
+
+
+@pytest.mark.parametrize(
+    ("environ", "expected"),
+    [
+        ({}, 0),
+        ({"SLURM_LOCALID": "3"}, 3),
+        ({"PALS_LOCAL_RANKID": "2"}, 2),
+        ({"SLURM_LOCALID": "0", "MPI_LOCALRANKID": "5"}, 5),  # Slurm counts MPICH's proxies.
+        ({"SLURM_LOCALID": "1", "OMPI_COMM_WORLD_LOCAL_RANK": "0"}, 0),
+        ({"SLURM_LOCALID": "1", "MPI_LOCALRANKID": ""}, 1),
+    ],
+)
+def test_the_innermost_launcher_gives_the_local_rank(environ, expected):
+    assert launched_local_rank(environ) == expected
+
+
+def test_the_launchers_local_rank_is_the_meshs(ranks):
+    def both():
+        import os
+
+        import hpcshard as hs
+
+        return launched_local_rank(os.environ), hs.Mesh().local_rank
+
+    assert ranks(3, both) == [(0, 0), (1, 1), (2, 2)]
+
+
+@pytest.mark.parametrize("level", ["funneled", "serialized"])
+def test_a_thread_level_that_is_too_low_is_refused(mpiexec, level):
+    script = "from hpcshard.comm import runtime; runtime.require_calls_from_any_thread('hooks do')"
+    job = mpiexec(1, "-c", script, env={"MPI4PY_RC_THREAD_LEVEL": level}, check=False)
+    assert bool(job.returncode) == (level == "funneled")
+    assert ("at the thread level 'funneled'. Set MPI4PY_RC" in job.stderr) == (level == "funneled")
