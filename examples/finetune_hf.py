@@ -11,6 +11,7 @@ import os
 
 # The bits of a matrix product depend on the number of threads. Torch reads these on import.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # Deterministic cuBLAS needs it.
 
 import argparse
 import codecs
@@ -115,6 +116,8 @@ def evaluate(model, rows, mesh):
 
 def main(args):
     mesh = hs.Mesh(device=args.device)
+    if args.device == "cuda":  # Attention's backward pass, for one, would add in any order.
+        torch.use_deterministic_algorithms(True)
     say = print if mesh.rank == 0 else lambda *_, **__: None
     transformers.logging.disable_progress_bar()
     tokenizer = pretrained(transformers.AutoTokenizer, args.model, mesh)

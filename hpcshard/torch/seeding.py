@@ -52,6 +52,8 @@ def built_seeded(build: Callable[[], T], rng: np.random.Generator) -> T:
     if not _drew_unseeded(generators):
         return built
     del built  # It started CUDA itself, whose generators can only now be seeded.
+    for generator in torch.cuda.default_generators:
+        generator.set_offset(0)
     with _seeding(_generators(), seed):
         return build()
 
