@@ -48,10 +48,10 @@ HAS_CUPY = $(shell $(ON_SITE) $(PYTHON) -c \
 GPU_PYTHON = $(if $(HAS_CUPY),$(PYTHON),$(or $(wildcard $(VENV)/bin/python),$(PYTHON)))
 
 test-gpu:
-	$(ON_SITE) HPCSHARD_TEST_GPU=1 $(GPU_PYTHON) -m pytest tests/cuda $(ARGS)
+	$(ON_SITE) $(GPU_PYTHON) tests/gpu_check.py tests -- $(ARGS)
 
 bench-gpu:
-	$(ON_SITE) $(GPU_PYTHON) benchmarks/gpu.py $(ARGS)
+	$(ON_SITE) $(GPU_PYTHON) tests/gpu_check.py bench -- $(ARGS)
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info
