@@ -264,7 +264,8 @@ def _as_bytes(array: Array) -> Array:
     if not array.size:
         return NOTHING
     assert array.flags.c_contiguous
-    return (array if array.ndim == 1 else array.reshape(-1)).view(np.uint8)
+    flat = array if array.ndim == 1 else array.reshape(-1)
+    return flat if flat.dtype == NOTHING.dtype else flat.view(NOTHING.dtype)
 
 
 def _mpi_buffer(data: Array) -> Any:

@@ -181,10 +181,8 @@ class CudaDevice:
             addresses = [at + span.start * step for at, span in zip(addresses, spans, strict=True)]
         for first in range(0, len(terms), MAX_TERMS):
             some = addresses[first : first + MAX_TERMS]
-            structure = np.zeros(1, cuda_kernels.terms_structure(NAME_OF[dtype]))
-            structure["arrays"][0, : len(some)] = some
-            with np.errstate(over="ignore"):
-                structure["weights"][0, : len(some)] = weights[first : first + MAX_TERMS]
+            factors = weights[first : first + MAX_TERMS]
+            structure = cuda_kernels.terms(some, factors, NAME_OF[dtype])
             size, count, is_fresh = map(np.int64, (length, len(some), fresh and first == 0))
             self._sweep("ordered_sum", dtype, length, out, size, structure, count, is_fresh)
         self._streams.hold_back_earlier()

@@ -2,6 +2,8 @@
 
 import functools
 import struct
+from array import array
+from collections.abc import Sequence
 from importlib import resources
 from typing import Any
 
@@ -72,12 +74,14 @@ def words(*values: int, room: int = 0) -> Any:
     return np.frombuffer(data, _opaque(len(data)))
 
 
+def terms(addresses: Sequence[int], weights: Sequence[float], dtype: str) -> Any:
+    """The ordered sum's structure, for terms of `dtype`."""
+    rounded = array(DTYPES[wide(dtype)].char, weights)
+    data = array("q", addresses).tobytes().ljust(8 * MAX_TERMS, b"\0")
+    data += rounded.tobytes().ljust(rounded.itemsize * MAX_TERMS, b"\0")
+    return np.frombuffer(data, _opaque(len(data)))
+
+
 @functools.cache
 def _opaque(size: int) -> np.dtype[Any]:
     return np.dtype((np.void, size))
-
-
-@functools.cache
-def terms_structure(dtype: str) -> np.dtype[Any]:
-    weight = DTYPES[wide(dtype)]
-    return np.dtype([("arrays", np.int64, MAX_TERMS), ("weights", weight, MAX_TERMS)])

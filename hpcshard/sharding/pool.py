@@ -1,6 +1,6 @@
 """Bucket-sized buffers, reused so that the steady path allocates nothing."""
 
-from typing import NamedTuple
+import functools
 
 import numpy as np
 
@@ -12,10 +12,18 @@ IN_FLIGHT = {"cpu": 2, "cuda": 4}
 """Buckets under way at once. On a CPU one travels while the one before it is summed, in cache.
 A GPU needs more, so that the host can queue work well ahead of the bucket that it waits for."""
 
+_VIEWS_REMEMBERED = 32
 
-class Lease(NamedTuple):
-    array: Array
-    memory: Array
+
+class Buffer:
+    """Memory for one bucket, whose `array` has the length and type that were last asked for."""
+
+    def __init__(self, memory: Array) -> None:
+        self.array = memory
+        # Few shapes come up, and on a GPU a view costs about as much as a launch.
+        self.view = functools.lru_cache(_VIEWS_REMEMBERED)(
+            lambda count, dtype: memory[: count * DTYPES[dtype].itemsize].view(DTYPES[dtype])
+        )
 
 
 def buffers_in_use(kind: str, replicas: int, buckets: int, packed: int, *, native: bool) -> int:
@@ -52,14 +60,15 @@ class BufferPool:
         needed = buffers_in_use(device.kind, layout.replicas, len(buckets), packed, native=native)
         self._free = [self._allocate() for _ in range(needed if device.kind == "cuda" else 0)]
 
-    def take(self, count: int, dtype: str) -> Lease:
-        memory = self._free.pop() if self._free else self._allocate()
-        return Lease(memory[: count * DTYPES[dtype].itemsize].view(DTYPES[dtype]), memory)
+    def take(self, count: int, dtype: str) -> Buffer:
+        buffer = self._free.pop() if self._free else self._allocate()
+        buffer.array = buffer.view(count, dtype)
+        return buffer
 
-    def give_back(self, *leases: Lease | None) -> None:
-        for lease in leases:
-            if lease is not None and len(self._free) < self._kept:
-                self._free.append(lease.memory)
+    def give_back(self, *buffers: Buffer | None) -> None:
+        for buffer in buffers:
+            if buffer is not None and len(self._free) < self._kept:
+                self._free.append(buffer)
 
-    def _allocate(self) -> Array:
-        return self._device.empty(self._buffer_bytes, np.dtype(np.uint8))
+    def _allocate(self) -> Buffer:
+        return Buffer(self._device.empty(self._buffer_bytes, np.dtype(np.uint8)))

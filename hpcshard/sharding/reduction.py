@@ -15,7 +15,7 @@ from hpcshard.core.dtypes import DTYPES, NAME_OF, Array, wide
 from hpcshard.device.interface import Device
 from hpcshard.sharding.gradients import GradientShard
 from hpcshard.sharding.layout import Bucket, Layout
-from hpcshard.sharding.pool import IN_FLIGHT, BufferPool, Lease
+from hpcshard.sharding.pool import IN_FLIGHT, Buffer, BufferPool
 
 _PLANS_REMEMBERED = 128
 
@@ -25,7 +25,7 @@ class Reduction(Protocol):
     """Whether submitted data goes to other ranks as it is, and not into a local sum."""
 
     def submit(
-        self, bucket: Bucket, data: Array | None, weights: Sequence[float], lease: Lease | None
+        self, bucket: Bucket, data: Array | None, weights: Sequence[float], lease: Buffer | None
     ) -> None:
         """Take this rank's `bucket.travelling` elements, or None if it has none.
 
@@ -67,8 +67,8 @@ class _Flight(NamedTuple):
     request: Request
     data: Array | None
     weights: Sequence[float]
-    inbox: Lease
-    outbox: Lease | None
+    inbox: Buffer
+    outbox: Buffer | None
 
 
 class OrderedReduction:
@@ -84,7 +84,7 @@ class OrderedReduction:
         self.sends_data = self._replicas.size > 1
 
     def submit(
-        self, bucket: Bucket, data: Array | None, weights: Sequence[float], lease: Lease | None
+        self, bucket: Bucket, data: Array | None, weights: Sequence[float], lease: Buffer | None
     ) -> None:
         wiring = self._wiring
         if not self.sends_data:
@@ -158,7 +158,7 @@ class NativeReduction:
         self._wiring = wiring
 
     def submit(
-        self, bucket: Bucket, data: Array | None, weights: Sequence[float], lease: Lease | None
+        self, bucket: Bucket, data: Array | None, weights: Sequence[float], lease: Buffer | None
     ) -> None:
         groups, device, pool = self._wiring.groups, self._wiring.device, self._wiring.pool
         partial = pool.take(bucket.length, wide(bucket.dtype))
@@ -201,7 +201,7 @@ class LocalSums:
         self._filled: set[int] = set()
 
     def submit(
-        self, bucket: Bucket, data: Array | None, weights: Sequence[float], lease: Lease | None
+        self, bucket: Bucket, data: Array | None, weights: Sequence[float], lease: Buffer | None
     ) -> None:
         if data is not None:
             weight = weights[self._wiring.groups.replicas.rank]

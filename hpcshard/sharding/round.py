@@ -6,7 +6,7 @@ from hpcshard.core.dtypes import Array
 from hpcshard.core.errors import HpcshardError
 from hpcshard.device.interface import BLOCK
 from hpcshard.sharding.layout import Bucket, Layout, Segment, round_up
-from hpcshard.sharding.pool import Lease, sends_copies
+from hpcshard.sharding.pool import Buffer, sends_copies
 from hpcshard.sharding.reduction import Reduction, Wiring
 
 
@@ -35,7 +35,7 @@ class Round:
         """By bucket: its piece of a large gradient."""
         self._unpacked: dict[int, list[tuple[int, Array]]] = {}
         """By bucket: small gradients, with their offsets, that are packed when it is full."""
-        self._leases: dict[int, Lease] = {}
+        self._leases: dict[int, Buffer] = {}
         """By bucket: the buffer that its gradients were copied to."""
         self._failure: HpcshardError | None = None
 
@@ -110,7 +110,8 @@ class Round:
         elif self._sends_copies and bucket.index in self._large:
             self._pack(bucket, [(0, self._large.pop(bucket.index))])
         lease = self._leases.pop(bucket.index, None)
-        data = lease.array[: bucket.travelling] if lease else self._large.pop(bucket.index, None)
+        large = self._large.pop(bucket.index, None)
+        data = lease.view(bucket.travelling, bucket.dtype) if lease else large
         self._reduction.submit(bucket, data, self._weights, lease)
 
     def _pack(

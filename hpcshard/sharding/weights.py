@@ -4,6 +4,8 @@ import functools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
+import numpy as np
+
 from hpcshard.comm import routes
 from hpcshard.comm.mesh import Groups
 from hpcshard.comm.transport import Request, Transport
@@ -64,6 +66,7 @@ class FlatWeights:
             dtype: device.zeros(length * layout.replicas, DTYPES[dtype])
             for dtype, length in layout.shard_lengths(layout.stored_buckets).items()
         }
+        self._bytes = {b.index: self.whole(b).view(np.uint8) for b in layout.stored_buckets}
         stored = {
             tensor.tie or tensor.name: self._view(index)
             for index, tensor in enumerate(layout.tensors)
@@ -106,8 +109,8 @@ class FlatWeights:
 
     def start_gather(self, bucket: Bucket) -> Request:
         """Like `gather`, but returns at once. Replicas must start their buckets in one order."""
-        whole = self.whole(bucket)
-        route = self._route(bucket.slice_length * whole.itemsize)
+        whole = self._bytes[bucket.index]
+        route = self._route(whole.size // self._layout.replicas)
         return self._link.start(self._groups.replicas, route, whole, whole, _GATHER_TAG)
 
     def digest(self) -> str:
