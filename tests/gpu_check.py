@@ -108,6 +108,8 @@ def describe_setup(gpu):
 
 def run_within_limit(command, **options):
     """The exit status, or None if it had to be stopped."""
+    # A shell's background jobs ignore SIGINT, and would pass that on.
+    options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
     process = subprocess.Popen(
         list(map(str, command)), cwd=ROOT, env=environment(), stdin=subprocess.DEVNULL, **options
     )
