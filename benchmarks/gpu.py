@@ -32,7 +32,7 @@ def optimizer(mesh, size, dtype="float32", **options):
     values = np.resize(np.linspace(0.1, 1, 1000).astype(DTYPES[dtype]), size // 16)
     params = {f"t{index}": values.copy() for index in range(16)}
     opt = hs.ShardedOptimizer(params, hs.AdamW(), mesh, **options)
-    device = opt._engine.state.device
+    device = opt._engine.device
     return opt, {name: device.upload(values) for name in params}
 
 
@@ -49,8 +49,11 @@ def our_update(mesh, size, dtype):
     opt, grads = optimizer(mesh, size, dtype)
     opt.accumulate(grads)
     engine, touched = opt._engine, np.ones(len(grads), bool)
-    rules, device = engine.state.settings.rules, engine.state.device
-    return timed(lambda: engine._updater.apply(rules, [1e-3], 1.0, touched), device.synchronize)
+    rules, device = engine.settings.rules, engine.device
+    return timed(
+        lambda: engine._updater.apply(rules, [1e-3], engine.counters.updates, 1.0, touched),
+        device.synchronize,
+    )
 
 
 def torch_with_cuda():
@@ -73,7 +76,7 @@ def verdict(is_met):
 
 
 def update(mesh, size):
-    device = mesh._groups.device
+    device = mesh._comms.device
     source, target = (device.zeros(size, DTYPES["float32"]) for _ in range(2))
     contenders = {dtype: our_update(mesh, size, dtype) for dtype in UPDATE_BYTES}
     contenders["copy"] = timed(lambda: device.assign(target, source), device.synchronize)

@@ -225,7 +225,7 @@ def our_figures(trial, stream):
 
 def compare(mesh, shape, repeats):
     """Prints the figures, and returns them."""
-    gpus = len(set(mesh.sharding.allgather(mesh._groups.device.name)))
+    gpus = len(set(mesh.sharding.allgather(mesh._comms.device.name)))
     shape = fitting(mesh, shape, -(-mesh.size // gpus))
     trial, ddp = Trial(mesh, shape, repeats), mesh.size > 1
     with torch.device("meta"):

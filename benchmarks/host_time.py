@@ -7,6 +7,7 @@ MPI_PROC_NULL, so nothing waits for a peer, and MPI's own work on them is left o
 buckets are all 1/256 of their size: there are as many of each, and the GPU keeps up.
 """
 
+import functools
 import json
 import os
 import statistics
@@ -14,6 +15,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from unittest import mock
 
@@ -80,29 +83,47 @@ def imagined_world(ranks):
     return Imagined(MPI.COMM_SELF), sizes
 
 
+@functools.cache
+def is_release():
+    return find_spec("hpcshard.sharding.accumulator") is not None
+
+
+def hand_over(engine, grads):
+    if is_release():
+        bucketer, end, record = (
+            engine.accumulator,
+            engine.accumulator.end,
+            engine.accumulator.record,
+        )
+        bucketer.begin(1.0)
+    else:
+        bucketer, end, record = engine.begin_round(1.0), engine.end_round, engine.record_microbatch
+    for name, gradient in grads.items():
+        bucketer.put(name, gradient, borrowed=False)
+    end()
+    record(1.0, None)
+
+
 def step_seconds(model, data, sharding):
     """The median of a step with one microbatch, handed over as PyTorch's hooks do it."""
     import hpcshard as hs
     from hpcshard.core.dtypes import DTYPES
-    from hpcshard.sharding.bucket_size import default_bucket_bytes
+    from hpcshard.device.select import bind_device
 
     replicas = data * sharding
     world, splits = imagined_world(replicas)
-    splits += [replicas, replicas, 1, data, sharding]  # In the order in which a mesh makes them.
+    # In the order in which a mesh makes them. The release makes the first by Dup.
+    splits += [replicas] * (3 - is_release()) + [1, data, sharding]
     mesh = hs.Mesh(data=data, sharding=sharding, device="cuda", comm=world)
-    device, sizes = mesh._groups.device, llama(*MODELS[model])
+    device, sizes = bind_device("cuda", 0), llama(*MODELS[model])
     params = {f"t{at}": np.ones(n // SHRINK, DTYPES["bfloat16"]) for at, n in enumerate(sizes)}
-    megabytes = default_bucket_bytes(device.message_bytes, replicas) / SHRINK / 2**20
+    home = import_module(f"hpcshard.sharding.{'bucket_size' if is_release() else 'layout'}")
+    megabytes = home.default_bucket_bytes(device.message_bytes, replicas) / SHRINK / 2**20
     grads = {name: device.upload(params[name]) for name in reversed(params)}
 
     def step():
-        accumulator = opt._engine.accumulator
         began = time.perf_counter()
-        accumulator.begin(1.0)
-        for name, gradient in grads.items():
-            accumulator.put(name, gradient, borrowed=False)
-        accumulator.end()
-        accumulator.record(1.0, None)
+        hand_over(opt._engine, grads)
         assert not opt.step().skipped
         return time.perf_counter() - began
 
@@ -110,7 +131,8 @@ def step_seconds(model, data, sharding):
         opt = hs.ShardedOptimizer(params, hs.AdamW(), mesh, comm_buffer_mb=megabytes)
         step()
     seconds = [step() for _ in range(WARMUPS + STEPS)]
-    return statistics.median(seconds[WARMUPS:]), len(opt._engine.state.layout.buckets)
+    layout = (opt._engine.state if is_release() else opt._engine).layout
+    return statistics.median(seconds[WARMUPS:]), len(layout.buckets)
 
 
 def measure():

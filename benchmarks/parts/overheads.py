@@ -55,7 +55,7 @@ def time_split(shapes, rounds):
     engine_of(opt).clock.on_span = lambda *span: spans.append(span)
     step()
     reading = median(timeit.repeat(block, number=10_000, repeat=5)) / 20_000
-    timing = Timing(engine_of(opt).state.groups, clock, None)
+    timing = Timing(engine_of(opt).comms, clock, None)
     totals = timeit.repeat(lambda: json.dumps(timing.end_step(clock.lap())), number=200, repeat=5)
     fixed = median(totals) / 200
     return {"seconds": seconds, "readings": len(spans), "reading": reading, "fixed": fixed}

@@ -20,9 +20,9 @@ def save(dir: PathLike, opt: Trainable, extra: Any = None) -> None:
     `extra` holds JSON values and NumPy arrays. Rank 0's is saved.
     """
     with _collective("save", opt) as engine:
-        everyone = engine.state.groups.everyone
-        path = agreed_path(everyone, "dir", dir)
-        Saver(engine.state).capture(path, extra, snapshot=False).complete(everyone, Save.commit)
+        world = engine.comms.world
+        path = agreed_path(world, "dir", dir)
+        Saver(engine).capture(path, extra, snapshot=False).complete(world, Save.commit)
 
 
 def load(dir: PathLike, opt: Trainable) -> Any:
@@ -31,9 +31,9 @@ def load(dir: PathLike, opt: Trainable) -> Any:
     It may have been saved on any mesh. After an error, `opt` is as it was.
     """
     with _collective("load", opt) as engine:
-        everyone = engine.state.groups.everyone
-        path = agreed_path(everyone, "dir", dir)
-        return load_checkpoint(on_first_rank(everyone, lambda: checkpoints_at(path)[-1]), engine)[1]
+        world = engine.comms.world
+        path = agreed_path(world, "dir", dir)
+        return load_checkpoint(on_first_rank(world, lambda: checkpoints_at(path)[-1]), engine)[1]
 
 
 def load_weights(path: PathLike | Mapping[str, Any], opt: Trainable) -> WeightsReport:
@@ -50,5 +50,5 @@ def load_weights(path: PathLike | Mapping[str, Any], opt: Trainable) -> WeightsR
 def _collective(call: str, opt: Trainable) -> Iterator[Engine]:
     engine = engine_of(opt)
     with engine.clock.checkpoint:
-        engine.state.groups.meet(f"hpcshard.{call}()")
+        engine.comms.check_same_collective(f"hpcshard.{call}()")
         yield engine

@@ -12,15 +12,15 @@ from collections.abc import Callable
 import numpy as np
 
 from hpcshard.checkpoint.saving import Save
-from hpcshard.comm.group import Group
+from hpcshard.comm.consensus import Group
 from hpcshard.core.errors import HpcshardError
 
 _FIRST_LOOK_SECONDS, _SLOWEST_LOOK_SECONDS = 0.005, 1.0
 
 
 class BackgroundSave:
-    def __init__(self, save: Save, commit: Callable[[Save], None], everyone: Group) -> None:
-        self._save, self._commit, self._everyone = save, commit, everyone
+    def __init__(self, save: Save, commit: Callable[[Save], None], world: Group) -> None:
+        self._save, self._commit, self._world = save, commit, world
         self._error: HpcshardError | None = None
         self._written = threading.Event()
         self._decided = threading.Event()
@@ -33,7 +33,7 @@ class BackgroundSave:
         """Whether it is committed or has failed, so that `finish` is quick. Collective."""
         flags = np.array([self._thread.is_alive(), not self._written.is_set(), 0], np.int64)
         flags[2] = self._error is not None  # Read last: an error is set before the others change.
-        self._everyone.max_in_place(flags)
+        self._world.max_in_place(flags)
         running, writing, failed = flags
         if not writing and not failed:
             self._decided.set()
@@ -42,18 +42,18 @@ class BackgroundSave:
     def finish(self) -> None:
         """Wait for the commit, or raise any rank's failure on all. Collective."""
         try:
-            self._everyone.raise_if_any(self._error)
+            self._world.raise_if_any(self._error)
             self._written.wait()
-            self._everyone.raise_if_any(self._error)
+            self._world.raise_if_any(self._error)
             self._decided.set()
             self._thread.join()
-            self._everyone.raise_if_any(self._error)
+            self._world.raise_if_any(self._error)
         except HpcshardError:
             self._cancel()
             self._thread.join()
-            self._everyone.barrier()
+            self._world.barrier()
             self._save.discard()
-            self._everyone.barrier()
+            self._world.barrier()
             raise
 
     def give_up_after(self, seconds: float) -> None:

@@ -8,28 +8,28 @@ from hpcshard.checkpoint.elements import name_of
 from hpcshard.checkpoint.index import Index
 from hpcshard.core.checks import listed
 from hpcshard.core.errors import HpcshardError
-from hpcshard.sharding.state import TrainingState
+from hpcshard.sharding.engine import Engine
+from hpcshard.sharding.rules import UPDATE_RULES
 
 Kind: TypeAlias = tuple[str, tuple[int, ...]]
 """An array's dtype and shape."""
 
-_RULES = {"adam": "Adam or AdamW", "sgd": "SGD"}
 _REMEDY = "To start from its weights alone, use hpcshard.load_weights"
 
 
-def kinds_of_buffers(state: TrainingState) -> dict[str, Kind]:
+def kinds_of_buffers(engine: Engine) -> dict[str, Kind]:
     """Those of all stages, as their first replicas have them. Collective."""
-    groups = state.groups
-    with groups.everyone.failing_together():
-        arrays = ((name, buffer.dump()) for name, buffer in state.buffers.items())
+    comms = engine.comms
+    with comms.world.failing_together():
+        arrays = ((name, buffer.dump()) for name, buffer in engine.buffers.items())
         mine = {name: (name_of(a.dtype) or str(a.dtype), tuple(a.shape)) for name, a in arrays}
-    with groups.everyone.failing_together():
-        groups.replicas.require_same("the buffers", dict(sorted(mine.items())))
-    return {name: kind for stage in groups.pipeline.allgather(mine) for name, kind in stage.items()}
+    with comms.world.failing_together():
+        comms.replicas.require_same("the buffers", dict(sorted(mine.items())))
+    return {name: kind for stage in comms.pipeline.allgather(mine) for name, kind in stage.items()}
 
 
-def check_fit(folder: Path, index: Index, state: TrainingState, buffers: dict[str, Kind]) -> None:
-    parameters = {name: (t.dtype, t.shape) for name, t in state.model.parameters.items()}
+def check_fit(folder: Path, index: Index, engine: Engine, buffers: dict[str, Kind]) -> None:
+    parameters = {name: (t.dtype, t.shape) for name, t in engine.model.parameters.items()}
     for noun, entries, here in (
         ("parameter", index.parameters, parameters),
         ("buffer", index.buffers, buffers),
@@ -38,11 +38,11 @@ def check_fit(folder: Path, index: Index, state: TrainingState, buffers: dict[st
         if saved != here:
             problems = "; ".join(_differences(noun, saved, here))
             raise HpcshardError(f"{folder} is a checkpoint of another model: {problems}. {_REMEDY}")
-    rule = state.settings.rules[0]._formula
-    if index.rule != rule:
+    if index.rule != engine.update_rule.name:
+        titles = {rule.name: rule.title for rule in UPDATE_RULES.values()}
         raise HpcshardError(
-            f"{folder} holds the state of {_RULES.get(index.rule, repr(index.rule))}, but this "
-            f"optimizer's rule is {_RULES[rule]}. {_REMEDY}"
+            f"{folder} holds the state of {titles.get(index.rule, repr(index.rule))}, but this "
+            f"optimizer's rule is {engine.update_rule.title}. {_REMEDY}"
         )
 
 

@@ -38,7 +38,7 @@ class RunFolder:
     ) -> None:
         self._path, self._engine, self._sampler = path, engine, sampler
         self._keep, self._keep_every, self._asynchronous = keep, keep_every, asynchronous
-        self._everyone = engine.state.groups.everyone
+        self._world = engine.comms.world
         self._claim: Claim | None = None
         self._saver: Saver | None = None
         self._pending: BackgroundSave | None = None
@@ -52,8 +52,8 @@ class RunFolder:
     def open(self) -> dict[str, Any] | None:
         """Returns the `extra` of the checkpoint resumed from, or None for a fresh run."""
         try:
-            extra = self._resume(on_first_rank(self._everyone, self._take_over))
-            self._saver = Saver(self._engine.state, self._sampler, snapshots=self._asynchronous)
+            extra = self._resume(on_first_rank(self._world, self._take_over))
+            self._saver = Saver(self._engine, self._sampler, snapshots=self._asynchronous)
         except BaseException:
             self.abandon()
             raise
@@ -63,16 +63,16 @@ class RunFolder:
         """Waits for the save before it, so that saves never pile up."""
         assert self._saver is not None, "the run folder is not open"
         self._finish_pending()
-        self._started_at, step = time.monotonic(), self._engine.state.step
-        with self._everyone.failing_together():
+        self._started_at, step = time.monotonic(), self._engine.steps_taken
+        with self._world.failing_together():
             self._confirm_claim()
         in_background = self._asynchronous and not wait
         path = folders.step_folder(self._path, step)
         save = self._saver.capture(path, extra, snapshot=in_background)
         if in_background:
-            self._pending = BackgroundSave(save, self._commit, self._everyone)
+            self._pending = BackgroundSave(save, self._commit, self._world)
         else:
-            save.complete(self._everyone, self._commit)
+            save.complete(self._world, self._commit)
             self._committed_step, self.save_seconds = step, time.monotonic() - self._started_at
         self.saved_step = step
 
@@ -80,7 +80,7 @@ class RunFolder:
         """Raises a background save's failure, or the loss of the claim."""
         if self._pending and self._pending.is_over():
             self._finish_pending()
-        with self._everyone.failing_together():
+        with self._world.failing_together():
             if self._claim and self._claim.is_lost:
                 self._claim.confirm()
 
@@ -89,7 +89,7 @@ class RunFolder:
             self._finish_pending()
         finally:
             self.abandon()
-        self._everyone.barrier()  # No rank returns while the folder is still claimed.
+        self._world.barrier()  # No rank returns while the folder is still claimed.
 
     def abandon(self) -> None:
         pending, self._pending, self._saver = self._pending, None, None
@@ -133,7 +133,7 @@ class RunFolder:
                     f"{path} holds step {index.step}. Rename it to {proper.name}, or move it out "
                     "of the run folder"
                 )
-            with self._everyone.failing_together():
+            with self._world.failing_together():
                 if self._claim:
                     self._tidy_up(path, index, damaged)
             if not isinstance(extra, dict | None):
@@ -147,7 +147,7 @@ class RunFolder:
     def _tidy_up(self, resumed: Path, index: Index, damaged: dict[Path, DamageError]) -> None:
         self._confirm_claim()
         for path, problem in damaged.items():
-            self._everyone.warn(
+            self._world.warn(
                 f"WARNING: {problem}. It is set aside as {folders.set_aside(path).name}, and the "
                 f"run falls back to step {index.step}"
             )

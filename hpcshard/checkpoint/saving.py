@@ -12,18 +12,29 @@ from typing import Any
 from hpcshard.checkpoint.elements import name_of
 from hpcshard.checkpoint.files import created, write_at
 from hpcshard.checkpoint.folders import Destination
-from hpcshard.checkpoint.index import WEIGHT, Entry, Index, Part, Piece, Scale, file_key, file_name
+from hpcshard.checkpoint.index import (
+    WEIGHT,
+    Entry,
+    Index,
+    Part,
+    Piece,
+    Resize,
+    Scale,
+    file_key,
+    file_name,
+)
 from hpcshard.checkpoint.index_file import index_bytes
 from hpcshard.checkpoint.plan import entries_of, stores_of
-from hpcshard.checkpoint.provenance import environment_of, heritage_of
-from hpcshard.checkpoint.snapshot import Snapshot, slots_of
+from hpcshard.checkpoint.provenance import environment_of
+from hpcshard.checkpoint.snapshot import Snapshot
 from hpcshard.checkpoint.values import encode, host_copy
 from hpcshard.checkpoint.writer import Blueprint, Slices, StoreShape, blueprint_of, write_file
-from hpcshard.comm.group import Group
+from hpcshard.comm.consensus import Group
 from hpcshard.core.dtypes import HostArray
 from hpcshard.core.errors import HpcshardError
+from hpcshard.sharding.engine import Engine
 from hpcshard.sharding.layout import Bucket
-from hpcshard.sharding.state import TrainingState
+from hpcshard.sharding.settings import LossScale
 
 
 @dataclass(frozen=True)
@@ -73,16 +84,16 @@ class Save:
         if self.index:
             self.destination.discard()
 
-    def complete(self, everyone: Group, commit: Callable[["Save"], None]) -> None:
+    def complete(self, world: Group, commit: Callable[["Save"], None]) -> None:
         """Write, agree and commit, here and now. Collective, unlike the other methods."""
         try:
-            with everyone.failing_together():
+            with world.failing_together():
                 self.write()
-            with everyone.failing_together():
+            with world.failing_together():
                 commit(self)
         except HpcshardError:
             self.discard()
-            everyone.barrier()  # Or a rank that ends the job could cut the cleaning short.
+            world.barrier()  # Or a rank that ends the job could cut the cleaning short.
             raise
 
     def _until_cancelled(self, slices: Slices, store: str, slot: str) -> Iterator[HostArray]:
@@ -97,59 +108,59 @@ class Saver:
 
     def __init__(
         self,
-        state: TrainingState,
+        engine: Engine,
         sampler: Mapping[str, int] | None = None,
         *,
         snapshots: bool = False,
     ) -> None:
-        self._state, self._sampler = state, None if sampler is None else dict(sampler)
-        groups = state.groups
-        self._part = f"stage{groups.pipeline.rank}"
-        self._stores = stores_of(state.layout)
+        self._engine, self._sampler = engine, None if sampler is None else dict(sampler)
+        comms = engine.comms
+        self._part = f"stage{comms.pipeline.rank}"
+        self._stores = stores_of(engine.layout)
         shapes = tuple(
             StoreShape(
                 name,
                 tuple(bucket.slice_length for bucket in buckets),
-                tuple(slots_of(state, buckets[0]).items()),
+                tuple(engine.slots(buckets[0]).items()),
             )
             for name, buckets in self._stores.items()
         )
-        self._blueprint = blueprint_of(state.layout.replicas, shapes) if shapes else None
+        self._blueprint = blueprint_of(engine.layout.replicas, shapes) if shapes else None
         buckets = (bucket for buckets in self._stores.values() for bucket in buckets)
-        slices = ((bucket, slot) for bucket in buckets for slot in slots_of(state, bucket))
-        with groups.everyone.failing_together():
-            self._snapshot = Snapshot(state, slices, reused=True) if snapshots else None
+        slices = ((bucket, slot) for bucket in buckets for slot in engine.slots(bucket))
+        with comms.world.failing_together():
+            self._snapshot = Snapshot(engine, slices, reused=True) if snapshots else None
         self._parameters: dict[str, Entry] = {}
-        if groups.replicas.rank == 0:
-            for entries in groups.pipeline.gather(entries_of(state.layout, self._part)):
+        if comms.replicas.rank == 0:
+            for entries in comms.pipeline.gather(entries_of(engine.layout, self._part)):
                 self._parameters |= entries
-        self._environment = environment_of(state) if groups.everyone.rank == 0 else {}
+        self._environment = environment_of(engine) if comms.world.rank == 0 else {}
 
     def capture(self, path: Path, extra: object, *, snapshot: bool) -> Save:
         """Without `snapshot`, the save reads the live state, which must not change meanwhile."""
-        state, groups = self._state, self._state.groups
-        state.weights.wait_for_users()
-        report = _Report(ties=state.settings.ties | state.aliases)
-        arrays = _Arrays(groups.pipeline.rank)
-        with groups.everyone.failing_together():
-            files = self._state_files(self._snapshot_taken().read if snapshot else state.read)
-            dumps = {name: attachment.dump() for name, attachment in state.attachments.items()}
-            buffers = {name: buffer.dump() for name, buffer in state.buffers.items()}
-            encoded = encode("extra", extra, arrays.keep) if groups.everyone.rank == 0 else None
-            if groups.replicas.rank == 0:
+        engine, comms = self._engine, self._engine.comms
+        engine.wait_for_framework()
+        report = _Report(ties=engine.settings.ties | engine.aliases)
+        arrays = _Arrays(comms.pipeline.rank)
+        with comms.world.failing_together():
+            files = self._state_files(self._snapshot_taken().read if snapshot else engine.read)
+            dumps = {name: attachment.dump() for name, attachment in engine.stateful.items()}
+            buffers = {name: buffer.dump() for name, buffer in engine.buffers.items()}
+            encoded = encode("extra", extra, arrays.keep) if comms.world.rank == 0 else None
+            if comms.replicas.rank == 0:
                 report.attachments = {n: encode(n, v, arrays.keep) for n, v in dumps.items()}
                 for name, value in buffers.items():
                     report.buffers[name] = arrays.add(host_copy(f"buffer {name!r}", value))
                 files += arrays.files()
                 report.arrays, report.updates = arrays.kept, self._updates()
                 report.parts = {file.part: file.blueprint.part for file in files}
-        reports = groups.pipeline.gather(report) if groups.replicas.rank == 0 else []
+        reports = comms.pipeline.gather(report) if comms.replicas.rank == 0 else []
         destination = index = None
-        with groups.everyone.failing_together():
-            if groups.everyone.rank == 0:
+        with comms.world.failing_together():
+            if comms.world.rank == 0:
                 destination = Destination.prepare(path)
                 index = self._index(destination, reports, encoded)
-        return Save(groups.everyone.broadcast(destination), files, index)
+        return Save(comms.world.broadcast(destination), files, index)
 
     def _snapshot_taken(self) -> Snapshot:
         assert self._snapshot is not None
@@ -162,24 +173,27 @@ class Saver:
 
         if self._blueprint is None:  # A stage without parameters.
             return []
-        return [_File(self._part, self._state.weights.slice_index, self._blueprint, slices)]
+        return [_File(self._part, self._engine.slice_index, self._blueprint, slices)]
 
     def _updates(self) -> dict[str, int]:
-        counts = zip(self._state.layout.tensors, self._state.updates.tolist(), strict=True)
+        counts = zip(
+            self._engine.layout.tensors, self._engine.counters.updates.tolist(), strict=True
+        )
         return {tensor.name: n for tensor, n in counts if not (tensor.frozen or tensor.is_alias)}
 
     def _index(self, destination: Destination, reports: list[_Report], extra: Any) -> Index:
-        state, scaler, heritage = self._state, self._state.scaler, heritage_of(self._state)
+        engine, counters = self._engine, self._engine.counters
+        is_dynamic = isinstance(engine.settings.loss_scale, LossScale)
         return Index(
             id=destination.id,
             suffix=destination.suffix,
-            step=state.step,
+            step=engine.steps_taken,
             time=datetime.now(timezone.utc).isoformat(timespec="seconds"),
-            rule=state.settings.rules[0]._formula,
-            loss_scale=Scale(scaler.value, scaler.good_steps) if scaler.settings else None,
-            sampler=self._sampler or heritage.sampler,
+            rule=engine.update_rule.name,
+            loss_scale=Scale(counters.loss_scale, counters.good_steps) if is_dynamic else None,
+            sampler=self._sampler or engine.history.sampler,
             environment=self._environment,
-            history=heritage.history,
+            history=tuple(Resize(*entry) for entry in engine.history.meshes),
             parts={name: part for r in reports for name, part in r.parts.items()},
             parameters=self._parameters,
             updates={name: count for r in reports for name, count in r.updates.items()},

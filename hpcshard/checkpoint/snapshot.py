@@ -5,28 +5,22 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from hpcshard.core.dtypes import DTYPES, HostArray, wide
+from hpcshard.core.dtypes import DTYPES, HostArray
 from hpcshard.core.errors import HpcshardError
+from hpcshard.sharding.engine import Engine
 from hpcshard.sharding.layout import Bucket
-from hpcshard.sharding.state import WEIGHT, TrainingState
 
 _CACHE_BYTES = 32 << 20
 
 
-def slots_of(state: TrainingState, bucket: Bucket) -> dict[str, str]:
-    """The name and dtype of each slot that a stored bucket has."""
-    trained = () if bucket.shard_offset is None else state.optimizer_slots(bucket.dtype)
-    return {WEIGHT: bucket.dtype} | dict.fromkeys(trained, wide(bucket.dtype))
-
-
 class Snapshot:
     def __init__(
-        self, state: TrainingState, slices: Iterable[tuple[Bucket, str]], *, reused: bool = False
+        self, engine: Engine, slices: Iterable[tuple[Bucket, str]], *, reused: bool = False
     ) -> None:
-        self._state = state
-        typed = [(b, slot, DTYPES[slots_of(state, b)[slot]]) for b, slot in slices]
+        self._engine = engine
+        typed = [(b, slot, DTYPES[engine.slots(b)[slot]]) for b, slot in slices]
         size = sum(bucket.slice_length * dtype.itemsize for bucket, _, dtype in typed)
-        host = state.device.host()
+        host = engine.device.host()
         try:  # Beside a GPU, `zeros` gives pinned memory, which is slow to get and quick to fill.
             memory = (host.zeros if reused else host.empty)(size, np.dtype(np.uint8))
         except MemoryError:
@@ -44,15 +38,15 @@ class Snapshot:
 
     def take(self) -> None:
         for (index, slot), copy in self._copies.items():
-            bucket = self._state.layout.buckets[index]
-            if self._streaming and isinstance(live := self._state.owned(bucket, slot), np.ndarray):
-                self._state.home.pack(copy, [(0, live)], streaming=True)
+            bucket = self._engine.layout.buckets[index]
+            if self._streaming and isinstance(live := self._engine.owned(bucket, slot), np.ndarray):
+                self._engine.optimizer_device.pack(copy, [(0, live)], streaming=True)
             else:
-                self._state.read(bucket, slot, copy)
+                self._engine.read(bucket, slot, copy)
 
     def put_back(self) -> None:
         for (index, slot), copy in self._copies.items():
-            self._state.write(self._state.layout.buckets[index], slot, copy)
+            self._engine.write(self._engine.layout.buckets[index], slot, copy)
 
     def read(self, bucket: Bucket, slot: str) -> HostArray:
         return self._copies[bucket.index, slot]

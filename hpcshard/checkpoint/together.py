@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from hpcshard.checkpoint.files import PathLike, path_of
-from hpcshard.comm.group import Group
+from hpcshard.comm.consensus import Group
 
 T = TypeVar("T")
 

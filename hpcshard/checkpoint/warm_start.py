@@ -9,7 +9,7 @@ import numpy as np
 from hpcshard.checkpoint.elements import bytes_of, is_float, known_dtype, name_of
 from hpcshard.checkpoint.files import PathLike
 from hpcshard.checkpoint.fit import Kind, kinds_of_buffers
-from hpcshard.checkpoint.snapshot import Snapshot, slots_of
+from hpcshard.checkpoint.snapshot import Snapshot
 from hpcshard.checkpoint.together import broadcast_into
 from hpcshard.checkpoint.values import host_copy
 from hpcshard.checkpoint.weights import read_weights
@@ -18,7 +18,7 @@ from hpcshard.core.dtypes import HostArray
 from hpcshard.core.errors import HpcshardError
 from hpcshard.sharding.engine import Engine
 from hpcshard.sharding.layout import Bucket, Segment, owned_segments
-from hpcshard.sharding.state import MASTER, WEIGHT, TrainingState
+from hpcshard.sharding.state import MASTER, WEIGHT
 
 
 @dataclass(frozen=True)
@@ -33,18 +33,18 @@ class WeightsReport:
 
 def start_from(source: PathLike | Mapping[str, Any], engine: Engine) -> WeightsReport:
     """Each stage's first replica reads, and the others take their slices from it. Collective."""
-    state, groups = engine.state, engine.state.groups
-    state.weights.wait_for_users()
+    comms = engine.comms
+    engine.wait_for_framework()
     arrays: Mapping[str, Any] = {}
-    with groups.everyone.failing_together():
-        if groups.replicas.rank == 0:
+    with comms.world.failing_together():
+        if comms.replicas.rank == 0:
             arrays = source if isinstance(source, Mapping) else read_weights(source)
-    offered = dict.fromkeys(name for names in _stages_names(arrays, state) for name in names)
-    kinds = {name: (t.dtype, t.shape) for name, t in state.model.parameters.items()}
-    kinds |= kinds_of_buffers(state)
+    offered = dict.fromkeys(name for names in _stages_names(arrays, engine) for name in names)
+    kinds = {name: (t.dtype, t.shape) for name, t in engine.model.parameters.items()}
+    kinds |= kinds_of_buffers(engine)
 
-    ties = dict(state.settings.ties)
-    for aliases in groups.pipeline.allgather(state.aliases):
+    ties = dict(engine.settings.ties)
+    for aliases in comms.pipeline.allgather(engine.aliases):
         ties |= aliases
     # A file may have a tied weight under any one of its names.
     found = {name: alias for alias, name in ties.items() if alias in offered}
@@ -61,56 +61,56 @@ def start_from(source: PathLike | Mapping[str, Any], engine: Engine) -> WeightsR
 
     def shared(name: str) -> HostArray:
         dtype, shape = kinds[name]
-        with groups.replicas.failing_together():
-            is_reader = groups.replicas.rank == 0
+        with comms.replicas.failing_together():
+            is_reader = comms.replicas.rank == 0
             array = _fitted(found[name], arrays, kinds[name]) if is_reader else None
         array = np.empty(shape, known_dtype(dtype)) if array is None else array
-        broadcast_into(groups.replicas, bytes_of(array))
+        broadcast_into(comms.replicas, bytes_of(array))
         return array
 
-    with groups.everyone.failing_together():
-        staged = Snapshot(state, _weights_and_masters(state))
+    with comms.world.failing_together():
+        staged = Snapshot(engine, _weights_and_masters(engine))
         staged.take()
-    with groups.everyone.failing_together():  # A stage's replicas fail as one, so none is left.
-        for tensor, places in zip(state.layout.tensors, _own_places(state), strict=True):
+    with comms.world.failing_together():  # A stage's replicas fail as one, so none is left.
+        for tensor, places in zip(engine.layout.tensors, _own_places(engine), strict=True):
             if tensor.stored and (tensor.tie or tensor.name) in found:
                 values = shared(tensor.tie or tensor.name).reshape(-1)
                 for bucket, slot, segment in places:
                     target = staged.read(bucket, slot)[segment.offset :]
                     target[: segment.length] = values[segment.start :][: segment.length]
-        buffers = {name: shared(name) for name in sorted(state.buffers) if name in found}
+        buffers = {name: shared(name) for name in sorted(engine.buffers) if name in found}
 
     staged.put_back()
     for name, array in buffers.items():
-        state.buffers[name].restore(array)
-    engine.accumulator.clear()
-    state.spread()
+        engine.buffers[name].restore(array)
+    engine.discard_step()
+    engine.all_gather_params()
     if report.missing:
-        groups.everyone.warn(f"no weights were given for {listed(report.missing)}")
+        comms.world.warn(f"no weights were given for {listed(report.missing)}")
     if report.unexpected:
-        groups.everyone.warn(f"the model has no use for the weights {listed(report.unexpected)}")
+        comms.world.warn(f"the model has no use for the weights {listed(report.unexpected)}")
     return report
 
 
-def _stages_names(arrays: Mapping[str, Any], state: TrainingState) -> list[list[str]]:
-    groups = state.groups
-    return groups.replicas.broadcast(groups.pipeline.allgather(list(arrays)))
+def _stages_names(arrays: Mapping[str, Any], engine: Engine) -> list[list[str]]:
+    comms = engine.comms
+    return comms.replicas.broadcast(comms.pipeline.allgather(list(arrays)))
 
 
-def _own_places(state: TrainingState) -> list[list[tuple[Bucket, str, Segment]]]:
+def _own_places(engine: Engine) -> list[list[tuple[Bucket, str, Segment]]]:
     """For each tensor, where this rank keeps parts of its weight and master."""
-    places: list[list[tuple[Bucket, str, Segment]]] = [[] for _ in state.layout.tensors]
-    for bucket, slot in _weights_and_masters(state):
-        for segment in owned_segments(bucket, state.weights.slice_index):
+    places: list[list[tuple[Bucket, str, Segment]]] = [[] for _ in engine.layout.tensors]
+    for bucket, slot in _weights_and_masters(engine):
+        for segment in owned_segments(bucket, engine.slice_index):
             places[segment.tensor].append((bucket, slot, segment))
     return places
 
 
-def _weights_and_masters(state: TrainingState) -> list[tuple[Bucket, str]]:
+def _weights_and_masters(engine: Engine) -> list[tuple[Bucket, str]]:
     return [
         (bucket, slot)
-        for bucket in state.layout.stored_buckets
-        for slot in slots_of(state, bucket)
+        for bucket in engine.layout.stored_buckets
+        for slot in engine.slots(bucket)
         if slot in (WEIGHT, MASTER)
     ]
 

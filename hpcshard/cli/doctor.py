@@ -17,9 +17,15 @@ from dataclasses import asdict
 from pathlib import Path
 
 from hpcshard.comm.abort import abort_job_on_failure
-from hpcshard.comm.group import Group
-from hpcshard.comm.runtime import bind_gpu_before_mpi, library_name, mpi, world
-from hpcshard.comm.survey import RankFacts, survey, try_collective, try_folder, try_gpu_messages
+from hpcshard.comm.consensus import Group
+from hpcshard.comm.diagnostics import (
+    RankFacts,
+    describe_ranks,
+    try_collective,
+    try_folder,
+    try_gpu_messages,
+)
+from hpcshard.comm.runtime import bind_gpu_before_mpi, comm_world, library_name, mpi
 from hpcshard.core.errors import HpcshardError, PlannedExit
 from hpcshard.launch import findings, slurm
 from hpcshard.launch.findings import Finding
@@ -48,46 +54,46 @@ def run(args: argparse.Namespace) -> int:
         bind_gpu_before_mpi()
         mpi()
         check = "launcher"
-        comm = world()
+        comm = comm_world()
     except HpcshardError as error:  # Each task is on its own then, and only the first speaks.
         if next((os.environ[name] for name in _TASK_NUMBERS if name in os.environ), "0") != "0":
             return 0  # Or the launcher might kill the first before it has.
         _show([_explained(check, "error", error)], as_json=args.json)
         return 1
     abort_job_on_failure()
-    everyone = Group(comm, comm.rank)
-    found = _examine(everyone, args.dir and args.dir.absolute(), args.device)
-    if everyone.rank == 0:
+    world = Group(comm, comm.rank)
+    found = _examine(world, args.dir and args.dir.absolute(), args.device)
+    if world.rank == 0:
         _show(found, as_json=args.json)
-    everyone.barrier()
+    world.barrier()
     has_error = any(finding.level == "error" for finding in found)
-    if has_error and everyone.size > 1:
+    if has_error and world.size > 1:
         raise PlannedExit(1)
     return int(has_error)
 
 
-def _examine(everyone: Group, folder: Path | None, device: str) -> list[Finding]:
-    ranks = survey(everyone)
-    expects_gpus = everyone.broadcast(any(name in os.environ for name in _GPU_REQUESTS))
+def _examine(world: Group, folder: Path | None, device: str) -> list[Finding]:
+    ranks = describe_ranks(world)
+    expects_gpus = world.broadcast(any(name in os.environ for name in _GPU_REQUESTS))
     found = [
         findings.library(ranks),
-        _launcher(everyone.size),
+        _launcher(world.size),
         findings.ranks_per_node(ranks),
         findings.threads(ranks),
         findings.gpu_binding(ranks, expects_gpus=expects_gpus or device == "cuda"),
         findings.cuda_aware_mpi(ranks),
-        findings.collective(try_collective(everyone), everyone.size),
+        findings.collective(try_collective(world), world.size),
     ]
     if device == "cuda" and not any(isinstance(facts.gpu, str) for facts in ranks):
-        found.append(_gpu_messages(everyone, ranks))
+        found.append(_gpu_messages(world, ranks))
     if folder:
-        found.append(findings.run_folder(folder, ranks, try_folder(everyone, folder)))
+        found.append(findings.run_folder(folder, ranks, try_folder(world, folder)))
     return found
 
 
-def _gpu_messages(everyone: Group, ranks: list[RankFacts]) -> Finding:
+def _gpu_messages(world: Group, ranks: list[RankFacts]) -> Finding:
     try:
-        return findings.gpu_messages(try_gpu_messages(everyone, ranks))
+        return findings.gpu_messages(try_gpu_messages(world, ranks))
     except HpcshardError as error:  # The kernels could not be built.
         return _explained("GPU messages", "error", error)
 

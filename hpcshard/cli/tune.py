@@ -17,16 +17,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from hpcshard.comm.mesh import Groups, Mesh, assemble, groups_of
+from hpcshard.comm.mesh import Mesh, assemble, comms_of
+from hpcshard.comm.process_groups import ProcessGroups
 from hpcshard.comm.runtime import mpi
 from hpcshard.core.checks import counted
 from hpcshard.core.columns import aligned
 from hpcshard.core.errors import HpcshardError, PlannedExit
 from hpcshard.planning.cluster import Cluster, Link
 from hpcshard.planning.cluster_file import cluster_json
-from hpcshard.sharding import trials
-from hpcshard.sharding.bucket_size import candidates, default_bucket_bytes
-from hpcshard.sharding.layout import Tensor
+from hpcshard.sharding import tuning
+from hpcshard.sharding.layout import Tensor, default_bucket_bytes
 from hpcshard.sharding.rules import AdamW
 from hpcshard.sharding.settings import MIB, Settings
 from hpcshard.training.live_cluster import measured_cluster, nodes_of
@@ -55,8 +55,8 @@ def run(args: argparse.Namespace) -> int:
             if members.group.rank == 0:
                 _require_writable(args.output)
     cluster = measured_cluster(members, nodes_of(members))
-    groups = groups_of(Mesh(device=args.device))
-    facts = {"output": str(args.output), "ranks": members.group.size, **_compare_settings(groups)}
+    comms = comms_of(Mesh(device=args.device))
+    facts = {"output": str(args.output), "ranks": members.group.size, **_compare_settings(comms)}
     if cluster:
         text = cluster_json(cluster)
         with _writing(args.output):
@@ -82,22 +82,22 @@ def _reported_once() -> Iterator[None]:
         raise PlannedExit(1) from None
 
 
-def _compare_settings(groups: Groups) -> dict[str, Any]:
-    device, ranks = groups.device, groups.everyone.size
+def _compare_settings(comms: ProcessGroups) -> dict[str, Any]:
+    device, ranks = comms.device, comms.world.size
     assert device is not None
     usual = default_bucket_bytes(device.message_bytes, ranks)
-    sizes, sample_bytes = candidates(usual)
+    sizes, sample_bytes = tuning.candidates(usual)
     sample = [Tensor("sample", (sample_bytes // 4,), "float32")]
     seconds: dict[str, dict[int, float]] = {"ordered": {}, "native": {}}
     for size in sizes if ranks > 1 else ():
         for reduction, found in seconds.items():
             settings = Settings.checked(AdamW(), comm_buffer_mb=size / MIB, reduction=reduction)
-            found[size] = trials.step_seconds(sample, settings, device, groups)
+            found[size] = tuning.step_seconds(sample, settings, device, comms)
     reduction, size = "ordered", usual
     if ranks > 1:
         best = {name: min(found.values()) for name, found in seconds.items()}
-        reduction = trials.quickest(best, "ordered")
-        size = trials.quickest(seconds["ordered"], usual)
+        reduction = tuning.quickest(best, "ordered")
+        size = tuning.quickest(seconds["ordered"], usual)
     return {
         "comm_buffer_mb": size / MIB,
         "reduction": reduction,

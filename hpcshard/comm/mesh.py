@@ -6,15 +6,22 @@ messages, hang reports and GPU binding name the same process wherever it is plac
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from hpcshard.comm import communicators
 from hpcshard.comm.abort import abort_job_on_failure
-from hpcshard.comm.group import Group
-from hpcshard.comm.roll_call import RollCall
-from hpcshard.comm.routes import Teams
-from hpcshard.comm.runtime import bind_gpu_before_mpi, mpi, world
+from hpcshard.comm.consensus import Group
+from hpcshard.comm.process_groups import ProcessGroups, split_along_axes
+from hpcshard.comm.runtime import (
+    bind_gpu_before_mpi,
+    comm_world,
+    gpu_at_start,
+    launched_local_rank,
+    mpi,
+)
 from hpcshard.core.checks import one_of
 from hpcshard.core.errors import HpcshardError
 from hpcshard.core.grid import Grid
@@ -24,34 +31,6 @@ if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
     from hpcshard.device.interface import Device
-
-
-@dataclass(frozen=True)
-class Groups:
-    """The library's side of a mesh: private communicators that users never send on."""
-
-    grid: Grid
-    everyone: Group
-    """All ranks, by grid position. Its rank 0 is `Mesh.rank` 0."""
-    replicas: Group
-    """The ranks of this stage. Its rank is the replica's number."""
-    data: Group
-    sharding: Group
-    pipeline: Group
-    """The stages of this replica. Its rank is the stage's number."""
-    teams: Teams
-    """The replicas by sharding group or, if only one axis holds them, by node."""
-    device: Device | None
-    """The device that the user asked for. If None, the parameters decide."""
-    replicas_roll: RollCall
-    stages_roll: RollCall
-    choice: Mapping[str, object] | None
-    """If the mesh was chosen automatically: what was chosen, for the run folder."""
-
-    def meet(self, call: str) -> None:
-        """Open a public collective: raises on every rank unless all have reached `call`."""
-        self.replicas_roll.attend(call)
-        self.stages_roll.attend(call)
 
 
 @dataclass(frozen=True)
@@ -73,8 +52,9 @@ def assemble(comm: Intracomm | None, device: str | None) -> Members:
     if mpi().COMM_WORLD.size > 1:
         abort_job_on_failure()
     comm = _checked(comm)
-    group = Group(comm.Dup(), comm.rank)
-    local_rank, node = _place_on_node(group)
+    group = Group(communicators.split(comm, 0, comm.rank), comm.rank)
+    communicators.free_dropped(group.comm)
+    local_rank, node = place_on_node(group)
     with group.failing_together():
         one_of("device", device, (None, "cpu", "cuda"))
     group.require_same("the mesh", {"device": device})
@@ -86,12 +66,17 @@ def assemble(comm: Intracomm | None, device: str | None) -> Members:
 class Mesh:
     """Splits a job's ranks into data x sharding x pipeline. Collective.
 
-    The axis left unset takes the remaining ranks; sharding does if both are unset.
-    `device="cuda"` binds this rank's GPU and then starts MPI, so create the mesh before any GPU
-    array and before importing mpi4py.MPI.
+    Sharding groups are kept within nodes where they fit. The attributes `data`, `sharding` and
+    `pipeline` are mpi4py communicators for your own messages.
 
-    Sharding groups are kept within nodes where they fit. The order of a given `comm` is kept.
-    `data`, `sharding` and `pipeline` are mpi4py communicators for your own messages.
+    Args:
+        data: How many sharding groups each stage has. If unset, 1 or the ranks that remain.
+        pipeline: How many stages the model is cut into.
+        sharding: The ranks in a sharding group. If unset, all that remain.
+        device: "cpu" or "cuda". If unset, the parameters decide. "cuda" binds this rank's GPU and
+            then starts MPI, so create the mesh before any GPU array and before importing
+            mpi4py.MPI.
+        comm: The ranks to use, whose order is kept. If unset, all of the job's.
     """
 
     def __init__(
@@ -120,32 +105,15 @@ class Mesh:
         self.rank: int = members.group.rank
         self.size: int = members.group.size
         self.local_rank: int = members.local_rank
-        everyone = members.group.split(0, key)
+        world = members.group.split(0, key)
         members.group.comm.Free()
-
-        stage, replica = divmod(everyone.rank, grid.replicas)
-        data_index, shard_index = divmod(replica, grid.sharding)
-        replicas = everyone.split(stage, replica)
-        stages = everyone.split(replica, stage)
-        self._groups = Groups(
-            grid=grid,
-            everyone=everyone,
-            replicas=replicas,
-            data=replicas.split(shard_index, data_index),
-            sharding=replicas.split(data_index, shard_index),
-            pipeline=stages,
-            teams=_teams(grid, replicas.allgather(members.node)),
-            device=members.device,
-            replicas_roll=RollCall(replicas),
-            stages_roll=RollCall(stages),
-            choice=choice,
-        )
-        self.data: Intracomm = self._groups.data.comm.Dup()
-        self.sharding: Intracomm = self._groups.sharding.comm.Dup()
-        self.pipeline: Intracomm = self._groups.pipeline.comm.Dup()
+        self._comms = comms = split_along_axes(world, grid, members.node, members.device, choice)
+        self.data: Intracomm = comms.data.split(0, 0).comm
+        self.sharding: Intracomm = comms.sharding.split(0, 0).comm
+        self.pipeline: Intracomm = comms.pipeline.split(0, 0).comm
 
     def __repr__(self) -> str:
-        grid = self._groups.grid
+        grid = self._comms.grid
         return f"Mesh(data={grid.data}, sharding={grid.sharding}, pipeline={grid.pipeline})"
 
 
@@ -159,35 +127,28 @@ def placed_mesh(
     return mesh
 
 
-def groups_of(mesh: Mesh) -> Groups:
+def comms_of(mesh: Mesh) -> ProcessGroups:
     if not isinstance(mesh, Mesh):
         raise HpcshardError(f"mesh must be an hpcshard.Mesh, not {type(mesh).__name__}")
-    return mesh._groups
+    return mesh._comms
 
 
 def _checked(comm: Intracomm | None) -> Intracomm:
     if comm is None:
-        return world()
+        return comm_world()
     is_intracomm = isinstance(comm, mpi().Intracomm)
     if not is_intracomm or not comm:
         raise HpcshardError(f"comm must be a live mpi4py intracommunicator, not {comm!r}")
     if comm != mpi().COMM_SELF:
-        world()  # A copy or a part of a world of one is no better.
+        comm_world()  # A copy or a part of a world of one is no better.
     return comm
 
 
-def _teams(grid: Grid, nodes: Sequence[int]) -> Teams:
-    """`nodes` has each replica's."""
-    has_both_axes = grid.data > 1 and grid.sharding > 1
-    teams: dict[int, list[int]] = {}
-    for replica, node in enumerate(nodes):
-        teams.setdefault(replica // grid.sharding if has_both_axes else node, []).append(replica)
-    return list(teams.values())
-
-
-def _place_on_node(group: Group) -> tuple[int, int]:
-    """This rank's number on its node, and the lowest rank on that node."""
-    node = group.comm.Split_type(mpi().COMM_TYPE_SHARED, group.rank)
-    place = node.rank, node.bcast(group.rank)
+def place_on_node(group: Group) -> tuple[int, int]:
+    """This rank's number on its node, and the lowest rank on that node. Collective."""
+    # A rank must keep the GPU that it bound by the launcher's number, which may have another order.
+    key = group.rank if gpu_at_start() is None else launched_local_rank(os.environ)
+    node = group.comm.Split_type(mpi().COMM_TYPE_SHARED, key)
+    place = node.rank, node.allreduce(group.rank, mpi().MIN)
     node.Free()
     return place

@@ -11,6 +11,7 @@ from typing import NamedTuple
 PEERS_AT_ONCE = 64
 """A phase talks to this many peers each way, whatever the number of ranks."""
 
+Pair = tuple[int, int]
 Teams = Sequence[Sequence[int]]
 """A group's ranks, divided into sets with quick links among them, such as nodes."""
 
@@ -107,6 +108,22 @@ def all_gather(me: int, teams: Teams, slices: Sequence[int], width: int) -> Rout
     ranks = len(slices)
     phases = _waves(me, ranks, outward, inward) + _waves(me, ranks, passed_on, passed_in)
     return Route(phases, _hull([slice_of(me, me)]), _merged([*inward, *passed_in]))
+
+
+def link_rounds(pairs: Iterable[Pair]) -> list[list[Pair]]:
+    """Each link once, in rounds in which no rank has two partners.
+
+    A chain or an even ring takes two rounds, and an odd ring three.
+    """
+    links = {(min(pair), max(pair)) for pair in pairs if pair[0] != pair[1]}
+    rounds: list[tuple[set[int], list[Pair]]] = []
+    for link in sorted(links, key=lambda link: (link[1] - link[0], link)):
+        free = next((found for found in rounds if found[0].isdisjoint(link)), None)
+        if free is None:
+            rounds.append(free := (set(), []))
+        free[0].update(link)
+        free[1].append(link)
+    return [links for _, links in rounds]
 
 
 def _waves(

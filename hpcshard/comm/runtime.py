@@ -29,16 +29,22 @@ _LOCAL_RANKS = (
 )
 _THREAD_LEVELS = ("single", "funneled", "serialized", "multiple")
 
-_gpu_at_start: int | None = None
+
+@functools.cache
+def gpu_at_start() -> int | None:
+    """The GPU that had a context when MPI started. None also if the user started MPI.
+
+    `mpi` makes the first call, whose answer stays.
+    """
+    return None if "mpi4py.MPI" in sys.modules else current_gpu()
 
 
 @functools.cache
 def mpi() -> Any:
     """The mpi4py.MPI module, with MPI started."""
-    global _gpu_at_start
+    gpu_at_start()
     if "mpi4py.MPI" not in sys.modules:
         _yield_when_oversubscribed()
-        _gpu_at_start = current_gpu()
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
@@ -59,11 +65,6 @@ def bind_gpu_before_mpi() -> None:
     if "mpi4py.MPI" not in sys.modules:
         with contextlib.suppress(HpcshardError):
             bind_gpu(launched_local_rank(os.environ))
-
-
-def gpu_at_start() -> int | None:
-    """The GPU that had a context when MPI started. None also if the user started MPI."""
-    return _gpu_at_start
 
 
 def launched_local_rank(environ: Mapping[str, str]) -> int:
@@ -88,7 +89,7 @@ def library_name() -> str:
     return f"{vendor} {'.'.join(map(str, version))}"
 
 
-def world() -> Intracomm:
+def comm_world() -> Intracomm:
     """MPI_COMM_WORLD, once it is sure to hold all the tasks that the launcher started."""
     comm: Intracomm = mpi().COMM_WORLD
     if comm.size == 1:

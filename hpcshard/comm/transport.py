@@ -16,8 +16,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from hpcshard.comm import routes
-from hpcshard.comm.awareness import agreed_awareness, late_start
-from hpcshard.comm.group import Group
+from hpcshard.comm.consensus import Group
+from hpcshard.comm.cuda_aware import agreed_awareness, late_start
 from hpcshard.comm.routes import Batch, Route
 from hpcshard.comm.runtime import mpi
 from hpcshard.core.dtypes import Array
@@ -163,8 +163,8 @@ class HostTransport:
 
     path = "host"
 
-    def __init__(self, everyone: Group) -> None:
-        self._probe = functools.partial(everyone.comm.Iprobe, tag=_UNUSED_TAG)
+    def __init__(self, world: Group) -> None:
+        self._probe = functools.partial(world.comm.Iprobe, tag=_UNUSED_TAG)
         self._unposted: deque[Request] = deque()
 
     def transfer(self) -> Transfer:
@@ -215,8 +215,8 @@ class CudaAwareTransport(HostTransport):
 
     path = "direct"
 
-    def __init__(self, everyone: Group, device: Device) -> None:
-        super().__init__(everyone)
+    def __init__(self, world: Group, device: Device) -> None:
+        super().__init__(world)
         self._device = device
 
     def transfer(self) -> Transfer:
@@ -236,23 +236,23 @@ class StagedTransport(CudaAwareTransport):
         return self._device.transfer(staged=True)
 
 
-def transport_for(device: Device, everyone: Group) -> Transport:
+def transport_for(device: Device, world: Group) -> Transport:
     """Collective."""
     if device.kind == "cpu":
-        return HostTransport(everyone)
-    awareness = agreed_awareness(everyone)
+        return HostTransport(world)
+    awareness = agreed_awareness(world)
     if awareness.aware:
         late = late_start()
-        culprit = everyone.first_rank_with(late is not None)
-        warning = None if culprit is None else everyone.broadcast(late, culprit)
+        culprit = world.first_rank_with(late is not None)
+        warning = None if culprit is None else world.broadcast(late, culprit)
     else:
         warning = (
             f"GPU messages are staged through host memory, since {awareness.reason}. The results "
             f"are the same, but the direct path is faster. {awareness.remedy}"
         )
-    if warning and everyone.size > 1 and everyone.rank == 0:
+    if warning and world.size > 1 and world.rank == 0:
         _warn_once(warning)
-    return (CudaAwareTransport if awareness.aware else StagedTransport)(everyone, device)
+    return (CudaAwareTransport if awareness.aware else StagedTransport)(world, device)
 
 
 @functools.cache

@@ -1,9 +1,10 @@
-"""Splits a rank's time into phases, cheaply enough to stay on in every step."""
+"""Keeps time: a rank's split into phases, and how long something has stood still."""
 
 from collections.abc import Callable
-from time import perf_counter
+from time import monotonic, perf_counter
 
 PHASES = ("compute", "reduce", "update", "gather", "pipeline_wait", "checkpoint")
+_LONGEST_GAP_SECONDS = 3.0
 
 
 class Clock:
@@ -53,3 +54,23 @@ class _Phase:
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         self._clock._charge()
         self._clock._open.pop()
+
+
+class Stopwatch:
+    """Measures a silence, leaving out the time for which this process was itself suspended.
+
+    Read it at least once a second. A longer gap is taken for `scontrol suspend` or Ctrl-Z.
+    """
+
+    def __init__(self) -> None:
+        self._watched: object = None
+        self._seconds = 0.0
+        self._read_at = monotonic()
+
+    def unchanged_for(self, watched: object) -> float:
+        """For how many seconds `watched` has had this value."""
+        now = monotonic()
+        gap, self._read_at = min(now - self._read_at, _LONGEST_GAP_SECONDS), now
+        self._seconds = self._seconds + gap if watched == self._watched else 0.0
+        self._watched = watched
+        return self._seconds

@@ -1,5 +1,6 @@
 """The four parameter types, and the type in which each is summed and updated."""
 
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -9,6 +10,8 @@ Array: TypeAlias = Any
 """A NumPy or a CuPy array."""
 
 HostArray: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+
+Gradients: TypeAlias = Mapping[str, Array] | Iterable[tuple[str, Array]]
 
 DTYPES: dict[str, np.dtype[Any]] = {
     "float64": np.dtype(np.float64),

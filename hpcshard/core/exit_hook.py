@@ -1,20 +1,48 @@
 """The counterpart of sys.excepthook for SystemExit, which Python does not offer.
 
 atexit handlers cannot see the exit status, and a wrapper around sys.exit would miss `raise
-SystemExit` and could not tell whether the exit is caught later. But the interpreter reads the
-exception's `code` just before it exits, and that is the only read with no Python caller.
+SystemExit` and could not tell whether the exit is caught later.
 """
 
 import ctypes
 import gc
 import sys
+import threading
 from collections.abc import Callable
 from types import ModuleType, TracebackType
 from typing import NoReturn
 
+Hook = Callable[[SystemExit, object], None]
 
-def on_uncaught_exit(hook: Callable[[SystemExit, object], None]) -> None:
+_TOOL_IDS = (4, 3, 5, 2, 1, 0)  # Of sys.monitoring. No kind of tool has a claim on the first two.
+
+
+def on_uncaught_exit(hook: Hook) -> None:
     """Call `hook(exception, code)` when a SystemExit is about to end the process."""
+    if sys.version_info >= (3, 12):
+
+        def on_unwind(_code: object, _offset: int, error: BaseException) -> None:
+            if isinstance(error, SystemExit) and sys._getframe(1).f_back is None:
+                main = threading.main_thread()
+                if threading.current_thread() is main and main.is_alive():  # Not in atexit.
+                    hook(error, error.code)
+
+        monitoring = sys.monitoring
+        tool = next(tool for tool in _TOOL_IDS if monitoring.get_tool(tool) is None)
+        monitoring.use_tool_id(tool, "hpcshard")
+        monitoring.register_callback(tool, monitoring.events.PY_UNWIND, on_unwind)
+        monitoring.set_events(tool, monitoring.events.PY_UNWIND)
+    else:
+        _watch_reads_of_code(hook)
+        _make_exit_raise_an_instance()
+
+
+def _watch_reads_of_code(hook: Hook) -> None:
+    """For Python 3.10 and 3.11, whose only other view of the exit is to trace every bytecode.
+
+    The interpreter reads the exception's `code` just before it exits, and that is the only read
+    with no Python caller.
+    """
     (attributes,) = gc.get_referents(vars(SystemExit))
     stored = attributes["code"]
 
@@ -26,8 +54,6 @@ def on_uncaught_exit(hook: Callable[[SystemExit, object], None]) -> None:
 
     attributes["code"] = property(read_code, stored.__set__, stored.__delete__)
     ctypes.pythonapi.PyType_Modified(ctypes.py_object(SystemExit))
-    if sys.version_info < (3, 12):
-        _make_exit_raise_an_instance()
 
 
 def _make_exit_raise_an_instance() -> None:

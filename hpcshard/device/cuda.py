@@ -1,6 +1,7 @@
 """The CUDA device: CuPy arrays and the kernels of kernels.cu."""
 
 import itertools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,7 +21,7 @@ from hpcshard.device.cuda_kernels import (
     VECTOR_BYTES,
     words,
 )
-from hpcshard.device.interface import BLOCK, CACHE_RELEASERS, Device, Formula, Operands, Transfer
+from hpcshard.device.interface import BLOCK, Device, Formula, Operands, Transfer
 from hpcshard.device.streams import DirectTransfer, StagedTransfer, Streams, copy, mark, pinned
 
 _BYTE = np.dtype(np.uint8)
@@ -217,12 +218,12 @@ class CudaDevice:
             self._kernels[name][kernel]((grid,), (THREADS,), arguments)
 
     def _allocating(self, size: int, call: Callable[..., Array], *arguments: object) -> Array:
-        """Make a call that needs `size` bytes, if need be from other libraries' caches."""
+        """Make a call that needs `size` bytes, if need be from PyTorch's cache."""
         try:
             return call(*arguments)
         except cupy.cuda.memory.OutOfMemoryError:
-            for release in CACHE_RELEASERS:
-                release()
+            if torch := sys.modules.get("torch"):
+                torch.cuda.empty_cache()
         try:
             return call(*arguments)
         except cupy.cuda.memory.OutOfMemoryError:

@@ -1,6 +1,6 @@
 """What the optimizer needs of a device. Every implementation gives the same bits."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, Literal, Protocol, TypeVar
@@ -16,9 +16,6 @@ BLOCK = 128
 """Elements in a norm block. Tensors and slices start on block edges."""
 
 WHOLE = slice(None)
-
-CACHE_RELEASERS: list[Callable[[], None]] = []
-"""Each frees the GPU memory that another library holds unused. Called when ours runs out."""
 
 Formula = Literal["adam", "sgd"]
 T = TypeVar("T")
@@ -109,7 +106,7 @@ class Device(Protocol):
         """Whether `value` is an array that lives on this device."""
 
     def host(self) -> "Device":
-        """The CPU, as a home for offloaded state. A CPU device returns itself."""
+        """The CPU, where offloaded state lives. A CPU device returns itself."""
 
     def load_kernels(self, dtype: str) -> None:
         """Do now what the first use on parameters of `dtype` would do: compile, or read a cache."""

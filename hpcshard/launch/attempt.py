@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from hpcshard.core.clock import Stopwatch
 from hpcshard.core.records import HUNG, STOPPED_EARLY, Mailbox, Status
-from hpcshard.core.stopwatch import Stopwatch
 from hpcshard.launch.process import LauncherProcess
 from hpcshard.launch.site import say
 

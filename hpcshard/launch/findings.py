@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from hpcshard.comm.survey import TRIAL_BYTES, GpuTrial, RankFacts, Trial
+from hpcshard.comm.diagnostics import TRIAL_BYTES, GpuTrial, RankFacts, Trial
 from hpcshard.core.checks import counted, listed
 from hpcshard.device.binding import Binding
 

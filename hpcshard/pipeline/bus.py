@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hpcshard.comm.links import Links
 from hpcshard.pipeline.actor import Actor
 from hpcshard.pipeline.channel import STOP, Receiver, Sender
 from hpcshard.pipeline.graph import Edge, Graph
+from hpcshard.pipeline.p2p import Links
 
 _STEP_KIND = -1
 

@@ -9,8 +9,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from hpcshard.comm.group import Group
-from hpcshard.comm.links import Links, Vote, wait_until
+from hpcshard.comm.consensus import Group
 from hpcshard.core.clock import Clock
 from hpcshard.core.errors import HpcshardError, log
 from hpcshard.pipeline.actor import Actor, cast
@@ -18,6 +17,7 @@ from hpcshard.pipeline.blame import TaskError, blamed
 from hpcshard.pipeline.bus import Bus
 from hpcshard.pipeline.channel import STOP
 from hpcshard.pipeline.graph import Edge, Graph, replicated
+from hpcshard.pipeline.p2p import Links, Vote, wait_until
 from hpcshard.pipeline.simulator import simulate
 
 GRACE_SECONDS = 3.0
@@ -28,7 +28,7 @@ Work = Callable[..., Mapping[str, Any]]
 
 
 class Carrier:
-    """Construction and `run` are collective over `everyone`.
+    """Construction and `run` are collective over `world`.
 
     `links` joins the graph's ranks. `replicas` holds the ranks that run this rank's tasks in other
     copies of the graph, and is None if collective tasks have no one to wait for.
@@ -38,7 +38,7 @@ class Carrier:
         self,
         graph: Graph,
         links: Links,
-        everyone: Group,
+        world: Group,
         replicas: Group | None = None,
         stall_seconds: float | None = None,
         clock: Clock | None = None,
@@ -46,7 +46,7 @@ class Carrier:
         # All replicas follow one order, so two of them prove any number.
         self.simulation = simulate(replicated(graph, 2) if replicas else graph)
         self.graph, self._links, self._stall_seconds = graph, links, stall_seconds
-        self._everyone, self._replicas = everyone, replicas
+        self._world, self._replicas = world, replicas
         self._clock = clock or Clock()
         self._bus = Bus(graph, links, stall_seconds)
         self._failure: HpcshardError | None = None
@@ -115,16 +115,16 @@ class Carrier:
     def _conclude(self) -> None:
         """All ranks learn whether any has failed."""
         failure = self._failure
-        vote = self._vote(self._everyone, failure is not None)
+        vote = self._vote(self._world, failure is not None)
         # Twice the patience, since a rank that waits on an edge has more to tell.
         if not (self._wait(vote.test) or (not failure and self._wait(vote.test))):
             raise self._stall("it has done its tasks, and waits for the other ranks")
         # A rank that failed may have voted and then given up. The others must not block for it.
-        if vote.any and not wait_until(self._vote(self._everyone, True).test, self._stall_seconds):
+        if vote.any and not wait_until(self._vote(self._world, True).test, self._stall_seconds):
             raise self._stall("another rank has failed, and has left the step alone")
         self.interrupted = False
         if vote.any:
-            self._everyone.raise_if_any(failure)
+            self._world.raise_if_any(failure)
 
     def _vote(self, group: Group, yes: bool) -> Vote:
         """The last is kept, since MPI may write to one that this rank has given up on."""
@@ -150,9 +150,7 @@ class Carrier:
     def _stall(self, waits: str) -> HpcshardError:
         if self._failure:
             return self._failure
-        report = (
-            f"rank {self._everyone.job_rank} has stalled for {self._stall_seconds:g} s: {waits}"
-        )
+        report = f"rank {self._world.job_rank} has stalled for {self._stall_seconds:g} s: {waits}"
         # Only one rank's exception is shown, but it takes every rank's wait to find the cause.
         log.error("hpcshard: %s", report)
         return HpcshardError(

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hpcshard.comm.links import Links
 from hpcshard.comm.transport import Request
 from hpcshard.core.dtypes import Array
 from hpcshard.core.errors import HpcshardError
 from hpcshard.pipeline import forms
 from hpcshard.pipeline.forms import Form
 from hpcshard.pipeline.graph import Edge
+from hpcshard.pipeline.p2p import Links
 
 STOP: Any = object()
 """Stands in for an item that will not be made."""

@@ -6,15 +6,15 @@ from functools import partial
 from typing import Any
 
 from hpcshard.core.checks import listed
-from hpcshard.core.dtypes import Array
+from hpcshard.core.dtypes import Array, Gradients
 from hpcshard.core.errors import HpcshardError
-from hpcshard.core.layer import Activation, Context, Factory, Gradients, Layer
-from hpcshard.core.microbatch import Microbatch, random_stream
 from hpcshard.device.interface import Device
 from hpcshard.pipeline.blame import blamed
 from hpcshard.pipeline.forms import normalized
-from hpcshard.sharding.accumulator import Accumulator
-from hpcshard.sharding.state import Attachment
+from hpcshard.pipeline.layer import Activation, Context, Factory, Layer
+from hpcshard.sharding.assignment import Microbatch, random_stream
+from hpcshard.sharding.bucketer import GradBucketer
+from hpcshard.sharding.state import Stateful
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Placed:
             own = {key: views[name] for key, name in self.parameters.items()}
             setattr(self.layer, "params", own)  # noqa: B010 (The protocol leaves it optional.)
 
-    def buffers(self, device: Device) -> Iterator[tuple[str, Attachment]]:
+    def buffers(self, device: Device) -> Iterator[tuple[str, Stateful]]:
         def dump(key: str) -> Array:
             return _arrays(self.layer, "buffers")[key]
 
@@ -43,9 +43,9 @@ class Placed:
                 target[...] = values
 
         for key in _arrays(self.layer, "buffers"):
-            yield f"{self.name}.{key}", Attachment(partial(dump, key), partial(restore, key))
+            yield f"{self.name}.{key}", Stateful(partial(dump, key), partial(restore, key))
 
-    def put(self, gradients: Gradients, accumulator: Accumulator, device: Device) -> None:
+    def put(self, gradients: Gradients, bucketer: GradBucketer, device: Device) -> None:
         # A CPU takes each gradient while it is in cache, and frees it. A GPU packs many at once.
         borrowed = not device.asynchronous
         if isinstance(gradients, Mapping):
@@ -55,7 +55,7 @@ class Placed:
                 if key not in self.parameters:
                     known = listed(self.parameters) or "none"
                     raise HpcshardError(f"{key!r} is not among its params, which are {known}")
-                accumulator.put(self.parameters[key], gradient, borrowed=borrowed)
+                bucketer.put(self.parameters[key], gradient, borrowed=borrowed)
                 del gradient  # Or it would live on while the next is computed.
         except Exception as error:
             raise blamed(f"the weight gradients of layer {self.name!r}", error) from error

@@ -8,8 +8,8 @@ import numpy as np
 
 from hpcshard.core.dtypes import NAME_OF, Array, HostArray
 from hpcshard.core.errors import HpcshardError
-from hpcshard.core.layer import Activation
 from hpcshard.device.interface import Device
+from hpcshard.pipeline.layer import Activation
 
 MAX_ARRAYS = 256
 FORM_BYTES = MAX_ARRAYS * 320

@@ -5,13 +5,14 @@ from functools import partial
 from typing import Any
 
 from hpcshard.core.checks import is_scalar
+from hpcshard.core.dtypes import Gradients
 from hpcshard.core.errors import HpcshardError
-from hpcshard.core.layer import Activation, Gradients, Loss
-from hpcshard.core.microbatch import Microbatch
 from hpcshard.pipeline.blame import blamed
 from hpcshard.pipeline.carrier import Work
 from hpcshard.pipeline.chunk import Chunk, Placed, Take, pair
+from hpcshard.pipeline.layer import Activation, Loss
 from hpcshard.pipeline.schedules import BACKWARD, FORWARD, REPORT, WEIGHTS, task_name
+from hpcshard.sharding.assignment import Microbatch
 from hpcshard.sharding.engine import Engine
 
 Load = Callable[[Microbatch], tuple[Any, Any]]
@@ -67,8 +68,8 @@ class _Pass:
 
 class Training(_Pass):
     def work(self, engine: Engine, loss: Loss, *, split: bool, recompute: bool) -> dict[str, Work]:
-        self._accumulator, self._device = engine.accumulator, engine.state.device
-        self._loss, self._scale, self._recompute = loss, engine.state.scaler.value, recompute
+        self._engine, self._device = engine, engine.device
+        self._loss, self._scale, self._recompute = loss, engine.counters.loss_scale, recompute
         backward: Callable[..., Outputs] = self._input_gradient if split else self._both_gradients
         return self._work({FORWARD: self._forward, BACKWARD: backward, WEIGHTS: self._weights})
 
@@ -123,17 +124,18 @@ class Training(_Pass):
 
     def _in_round(self, chunk: int, k: int, work: Callable[[], Outputs]) -> Outputs:
         is_real = k < len(self._microbatches)
-        self._accumulator.begin(len(self._microbatches[k].indices) if is_real else 0.0, chunk)
+        weight = len(self._microbatches[k].indices) if is_real else 0.0
+        self._bucketer = self._engine.begin_round(weight, chunk)
         try:
             outputs = work()
         except Exception:
-            self._accumulator.end()  # The other replicas are in this round too.
+            self._engine.end_round()  # The other replicas are in this round too.
             raise
-        self._accumulator.end()
+        self._engine.end_round()
         return outputs
 
     def _reduce(self, placed: Placed, gradients: Gradients) -> None:
-        placed.put(gradients, self._accumulator, self._device)
+        placed.put(gradients, self._bucketer, self._device)
 
 
 class Evaluation(_Pass):

@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from hpcshard.comm.links import Links
-from hpcshard.comm.mesh import Mesh, groups_of
+from hpcshard.comm import communicators
+from hpcshard.comm.mesh import Mesh, comms_of
 from hpcshard.core.checks import listed, one_of, positive, whole_number
 from hpcshard.core.dtypes import Array
 from hpcshard.core.errors import HpcshardError, log
-from hpcshard.core.layer import Factory, Layer, Loss
-from hpcshard.core.microbatch import Microbatch
 from hpcshard.pipeline.carrier import Carrier, Work
 from hpcshard.pipeline.chunk import Chunk, Placed, build
 from hpcshard.pipeline.graph import Edge
+from hpcshard.pipeline.layer import Factory, Layer, Loss
+from hpcshard.pipeline.p2p import Links
 from hpcshard.pipeline.partition import partition
 from hpcshard.pipeline.passes import Evaluation, Load, Training
 from hpcshard.pipeline.schedules import (
@@ -30,10 +30,12 @@ from hpcshard.pipeline.schedules import (
     task_name,
     training_graph,
 )
-from hpcshard.sharding.engine import Engine, StepResult
-from hpcshard.sharding.owner import EngineOwner
+from hpcshard.sharding.assignment import Microbatch
+from hpcshard.sharding.engine import StepResult
+from hpcshard.sharding.optimizer import EngineOwner
 from hpcshard.sharding.rules import Rule
 from hpcshard.sharding.settings import Settings
+from hpcshard.sharding.tuning import make_engine
 
 
 class Pipeline(EngineOwner):
@@ -70,10 +72,10 @@ class Pipeline(EngineOwner):
         stall_seconds: float | None = 600.0,
         **options: Any,
     ) -> None:
-        self._groups = groups = groups_of(mesh)
-        groups.meet("hpcshard.Pipeline()")
-        stages = groups.pipeline.size
-        with groups.everyone.failing_together():
+        self._comms = comms = comms_of(mesh)
+        comms.check_same_collective("hpcshard.Pipeline()")
+        stages = comms.pipeline.size
+        with comms.world.failing_together():
             settings = _settings(rule, options)
             factories = _named(layers)
             parts = partition(list(factories), stages, _depth(schedule, chunks), costs, cuts)
@@ -86,16 +88,17 @@ class Pipeline(EngineOwner):
                 raise HpcshardError(f"loss must be a function, not {loss!r}")
         names = list(factories)
         facts = {"layers": names, "schedule": schedule, "the cut": parts, "seed": seed}
-        groups.everyone.require_same("the pipeline", facts)
+        comms.world.require_same("the pipeline", facts)
         self._loss, self._schedule, self._recompute = loss, schedule, recompute
         self._count = len(parts)
 
-        mine = {chunk: parts[chunk] for chunk in range(groups.pipeline.rank, len(parts), stages)}
+        mine = {chunk: parts[chunk] for chunk in range(comms.pipeline.rank, len(parts), stages)}
         placed = self._build(factories, mine, seed, settings)
-        state = self._engine.state
-        self._links = Links(groups.pipeline.split(0, 0), self._engine.link, state.device)
+        engine = self._engine
+        communicators.free_dropped(comms.world.comm)
+        self._links = Links(comms.pipeline.split(0, 0), self._engine.transport, engine.device)
         self._chunks = {
-            chunk: Chunk(members, len(names), state.device, self._links.progress)
+            chunk: Chunk(members, len(names), engine.device, self._links.progress)
             for chunk, members in placed.items()
         }
         self._carriers: dict[str, Carrier] = {}
@@ -111,17 +114,16 @@ class Pipeline(EngineOwner):
         `load(microbatch)` returns `(inputs, target)`. Only the first and last stages call it.
         """
         microbatches, carrier = self._prepare("step", microbatches, load)
-        accumulator = self._engine.accumulator
         training = Training(self._chunks, self._count, microbatches, load)
         split = self._schedule == "zero-bubble"
         work = training.work(self._engine, self._loss, split=split, recompute=self._recompute)
         try:
             self._run(carrier, work, microbatches)
         except HpcshardError:
-            accumulator.clear()
+            self._engine.discard_step()
             raise
         for microbatch, loss in zip(microbatches, training.losses, strict=True):
-            accumulator.record(len(microbatch.indices), loss)
+            self._engine.record_microbatch(len(microbatch.indices), loss)
         return self._engine.step()
 
     def evaluate(
@@ -136,7 +138,7 @@ class Pipeline(EngineOwner):
         self._run(carrier, evaluation.work(self._loss, metric), microbatches)
         scores = zip(microbatches, evaluation.losses, strict=True)
         mine = [(len(one.indices), float(loss)) for one, loss in scores if loss is not None]
-        weighted = [entry for entries in self._groups.everyone.allgather(mine) for entry in entries]
+        weighted = [entry for entries in self._comms.world.allgather(mine) for entry in entries]
         terms = [size * loss for size, loss in weighted]
         # fsum is exact, so the layout cannot matter, but it refuses opposite infinities.
         total = math.fsum(terms) if all(map(math.isfinite, terms)) else sum(terms)
@@ -150,11 +152,11 @@ class Pipeline(EngineOwner):
         settings: Settings,
     ) -> dict[int, list[Placed]]:
         """Make this stage's layers and their engine."""
-        groups, names = self._groups, list(factories)
+        comms, names = self._comms, list(factories)
         placed: dict[int, list[Placed]] = {chunk: [] for chunk in parts}
         params: dict[str, Array] = {}
         chunk_of: dict[str, int] = {}
-        with groups.everyone.failing_together():
+        with comms.world.failing_together():
             for chunk, part in parts.items():
                 for index in part:
                     one, initial = build(names[index], index, factories[names[index]], seed)
@@ -163,18 +165,18 @@ class Pipeline(EngineOwner):
                     placed[chunk].append(one)
                     params |= initial
                     chunk_of |= dict.fromkeys(initial, chunk)
-        known = [name for stage in groups.pipeline.allgather(list(params)) for name in stage]
-        with groups.everyone.failing_together():
+        known = [name for stage in comms.pipeline.allgather(list(params)) for name in stage]
+        with comms.world.failing_together():
             if unknown := sorted(settings.ties.keys() - known):
                 raise HpcshardError(
                     f"ties: no layer has the parameter {listed(unknown)}. Each use of a weight is "
                     f"in its own layer's params, and the names are {listed(known)}"
                 )
-        self._engine = Engine(params, settings, groups, chunk_of)
-        state = self._engine.state
+        self._engine = make_engine(params, settings, comms, chunk_of)
+        engine = self._engine
         for one in (one for members in placed.values() for one in members):
             one.bind(self.params)
-            state.buffers.update(one.buffers(state.device))
+            engine.buffers.update(one.buffers(engine.device))
         return placed
 
     def _prepare(
@@ -186,19 +188,19 @@ class Pipeline(EngineOwner):
                 "an earlier step was interrupted with messages under way, so this pipeline cannot "
                 "go on. Let such exceptions end the job, and resume from a checkpoint"
             )
-        groups = self._groups
+        comms = self._comms
         with self._engine.clock.reduce:  # Here the others wait for a rank that is late.
-            groups.meet(f"pipeline.{mode}()")
+            comms.check_same_collective(f"pipeline.{mode}()")
         microbatches = list(given) if isinstance(given, Iterable) else [given]
         refusal = _refusal(mode, microbatches, load)
         dealt = [] if refusal else [(m.step, m.number, len(m.indices)) for m in microbatches]
         row = [bool(refusal), len(dealt), xxhash.xxh32_intdigest(repr(dealt).encode())]
         with self._engine.clock.reduce:
-            rows = groups.everyone.allgather_rows(np.array(row, np.int64))
+            rows = comms.world.allgather_rows(np.array(row, np.int64))
         refused, counts, _ = rows.T.tolist()
         if any(refused):
-            groups.everyone.raise_if_any(refusal)
-        by_stage = rows.reshape(groups.pipeline.size, -1)
+            comms.world.raise_if_any(refusal)
+        by_stage = rows.reshape(comms.pipeline.size, -1)
         if (by_stage != by_stage[0]).any() or not any(counts):
             raise HpcshardError(
                 f"{mode} needs at least one microbatch, and the same ones on all stages of a "
@@ -209,22 +211,21 @@ class Pipeline(EngineOwner):
         return microbatches, self._carriers[mode]
 
     def _new_carrier(self, mode: str, microbatches: int) -> Carrier:
-        groups = self._groups
+        comms = self._comms
         make = partial(training_graph, self._schedule) if mode == "step" else evaluation_graph
-        graph = make(groups.pipeline.size, self._count, microbatches)
-        meet = groups.replicas.size > 1 and self._engine.state.settings.stage == 2
-        replicas = groups.replicas if meet and mode == "step" else None
+        graph = make(comms.pipeline.size, self._count, microbatches)
+        replicas = comms.replicas if self._engine.meets_every_round and mode == "step" else None
         carrier = Carrier(
-            graph, self._links, groups.everyone, replicas, self._stall_seconds, self._engine.clock
+            graph, self._links, comms.world, replicas, self._stall_seconds, self._engine.clock
         )
-        if mode == "step" and groups.everyone.rank == 0:
+        if mode == "step" and comms.world.rank == 0:
             found = carrier.simulation
             log.info(
                 "hpcshard: %s on %d microbatches has a bubble of %.1f%%; peak live activations: %s",
                 self._schedule,
                 microbatches,
                 100 * found.bubble,
-                [found.peak_items[stage, LIVE] for stage in range(groups.pipeline.size)],
+                [found.peak_items[stage, LIVE] for stage in range(comms.pipeline.size)],
             )
         return carrier
 
@@ -234,8 +235,7 @@ class Pipeline(EngineOwner):
             carrier.run(work, sizes + [0] * (carrier.graph.microbatches - len(sizes)), self._origin)
         finally:
             if carrier.interrupted:  # Then the job must end, even if the exception is caught.
-                for roll in (self._groups.replicas_roll, self._groups.stages_roll):
-                    roll.owes_messages = True
+                self._comms.mark_interrupted()
 
     def _origin(self, edge: Edge) -> str:
         ends = {

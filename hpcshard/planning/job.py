@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from hpcshard.core.dtypes import DTYPES, is_half, wide
+from hpcshard.sharding.assignment import Assignment
 from hpcshard.sharding.layout import Tensor
 from hpcshard.sharding.model import first_matches
 
@@ -100,7 +101,7 @@ class Job:
 
     def rounds(self, replicas: int) -> int:
         """The microbatches of the replicas that have most."""
-        return -(-self.microbatches // replicas)
+        return Assignment(replicas).rounds(self.microbatches)
 
 
 def transformer(

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from hpcshard.planning.job import Job, Layer
 from hpcshard.planning.schedule_costs import live_passes
 from hpcshard.planning.stages import Stage
-from hpcshard.sharding.pool import buffers_in_use
+from hpcshard.sharding.bucketer import buffers_in_use
 
 USABLE = 0.9
 """The share of a device that a plan may fill. The rest is for libraries and fragmentation."""

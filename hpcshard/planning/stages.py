@@ -9,17 +9,17 @@ from hpcshard.core.dtypes import DTYPES, is_half, wide
 from hpcshard.device.interface import BLOCK
 from hpcshard.pipeline.partition import partition
 from hpcshard.planning.job import Job, Layer
-from hpcshard.sharding.bucket_size import default_bucket_bytes
 from hpcshard.sharding.layout import (
     MAX_BUCKET_BYTES,
     Bucket,
     Layout,
     Tensor,
+    default_bucket_bytes,
     plan_layout,
+    sends_copies,
     wire_itemsize,
 )
 from hpcshard.sharding.model import Model, plan_model
-from hpcshard.sharding.pool import sends_copies
 
 MESSAGE_BYTES = {"cpu": 2 << 20, "cuda": 16 << 20}
 """Each device's `message_bytes`. Importing the devices would load Numba or CUDA."""

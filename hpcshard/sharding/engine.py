@@ -1,35 +1,45 @@
-"""Puts the optimizer's parts together, and takes a step. Every adapter drives one of these."""
+"""The sharded optimizer itself. Every other package trains, saves and loads through an Engine."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from hpcshard.comm.mesh import Groups
+import numpy as np
+import xxhash
+
+from hpcshard.comm.process_groups import ProcessGroups
 from hpcshard.comm.routes import slices_by_team
 from hpcshard.comm.transport import transport_for
 from hpcshard.core import exact
+from hpcshard.core.checks import is_scalar, non_negative
 from hpcshard.core.clock import Clock
-from hpcshard.core.dtypes import Array, HostArray
+from hpcshard.core.dtypes import Array, Gradients, HostArray
 from hpcshard.core.errors import HpcshardError
 from hpcshard.device.interface import Device
 from hpcshard.device.select import device_for
-from hpcshard.sharding.accumulator import Accumulator
-from hpcshard.sharding.bucket_size import agreed_layout
-from hpcshard.sharding.gradients import GradientShard
-from hpcshard.sharding.layout import Tensor
+from hpcshard.sharding.bucketer import BufferPool, GradBucketer, ReduceContext, checked_index
+from hpcshard.sharding.layout import (
+    Layout,
+    Tensor,
+    default_bucket_bytes,
+    plan_layout,
+    sends_copies,
+    wire_itemsize,
+)
 from hpcshard.sharding.model import plan_model, tensors_of
-from hpcshard.sharding.pool import BufferPool
-from hpcshard.sharding.reduction import Wiring
-from hpcshard.sharding.rules import Rule, comparable, learning_rate
-from hpcshard.sharding.settings import Settings
-from hpcshard.sharding.state import TrainingState
+from hpcshard.sharding.params import FlatParams
+from hpcshard.sharding.reduce_scatter import GradShard, NativeReduceScatter, OrderedReduceScatter
+from hpcshard.sharding.reducer import Reducer, Stage1Reducer, Stage2Reducer
+from hpcshard.sharding.rules import Rule, comparable, learning_rate, update_rule_of
+from hpcshard.sharding.settings import MIB, LossScale, Settings, next_scale
+from hpcshard.sharding.state import Counters, ResumeHistory, SlotShards, Stateful
 from hpcshard.sharding.ties import Ties
-from hpcshard.sharding.totals import total_up
 from hpcshard.sharding.update import Updater
-from hpcshard.sharding.weights import FlatWeights
 
 _CLIP_EPS = 1e-6  # As in torch.nn.utils.clip_grad_norm_.
+
+BucketChooser = Callable[[Sequence[Tensor], Settings, Device, ProcessGroups], int]
 
 
 @dataclass(frozen=True)
@@ -48,98 +58,263 @@ class StepResult:
     """Whether a gradient was not finite, so that nothing was updated."""
 
 
+class _Totals(NamedTuple):
+    """The few numbers that all ranks agree on at each step."""
+
+    squares: float
+    """Of all gradient sums. NaN if one of them is not finite."""
+    weight: float
+    loss: float | None
+    microbatches: range
+    ties_touched: HostArray
+
+
 class Engine:
-    """Construction and `step` are collective. `chunks` gives the chunk of tensors not in 0."""
+    """One rank's part of a sharded optimizer. Construction is collective.
+
+    Only its own methods assign to its attributes. `chunks` gives the chunk of each tensor that is
+    not in chunk 0, and `choose_bucket` a bucket size in place of that of the settings.
+    """
 
     def __init__(
         self,
         params: Mapping[str, Array],
         settings: Settings,
-        groups: Groups,
+        comms: ProcessGroups,
         chunks: Mapping[str, int] | None = None,
+        choose_bucket: BucketChooser | None = None,
     ) -> None:
-        with groups.everyone.failing_together():
+        with comms.world.failing_together():
             tensors = tensors_of(params, settings.ties)
-            device = device_for(params, groups.device)
+            device = device_for(params, comms.device)
         if chunks:
             tensors = [replace(tensor, chunk=chunks.get(tensor.name, 0)) for tensor in tensors]
-        _confirm(tensors, settings, device, groups)
-        model = plan_model(groups.pipeline.allgather(tensors), settings.ties, settings.frozen)
-        layout, bucket_bytes = agreed_layout(
-            model.stages[groups.pipeline.rank], settings, device, groups
-        )
+        _require_same_model(tensors, settings, device, comms)
+        self.settings, self.comms, self.device, self.clock = settings, comms, device, Clock()
+        self.optimizer_device = device.host() if settings.offload else device
+        """Where masters and moments live, and the update runs."""
+        self.update_rule = update_rule_of(settings.rules[0])
+        self.model = plan_model(comms.pipeline.allgather(tensors), settings.ties, settings.frozen)
+        own = self.model.stages[comms.pipeline.rank]
+        cap = choose_bucket(own, settings, device, comms) if choose_bucket else None
+        layout, bucket_bytes = _agreed_layout(own, settings, device, comms, cap)
+        self.layout, self.transport = layout, transport_for(device, comms.world)
 
-        self.clock = Clock()
-        self.link = link = transport_for(device, groups.everyone)
-        native, grid = settings.reduction == "native", groups.grid
+        native, grid = settings.reduction == "native", comms.grid
         # MPI's reduce-scatter decides by itself who gets which slice.
         by_grid = [grid.slice_of(replica) for replica in range(grid.replicas)]
-        slices = by_grid if native else slices_by_team(groups.teams)
-        with groups.everyone.failing_together():  # One rank's device may be short of memory.
-            weights = FlatWeights(layout, groups, device, link, slices)
-            self._ties = Ties(model, layout, groups.pipeline, device, link)
-            self._shard = GradientShard(layout, device)
-            self.state = TrainingState(settings, model, layout, groups, device, weights, self._ties)
-            self._updater = Updater(self.state, self._shard, self.clock)
+        slices = by_grid if native else slices_by_team(comms.teams)
+        with comms.world.failing_together():  # One rank's device may be short of memory.
+            self._flat = flat = FlatParams(layout, comms, device, self.transport, slices)
+            self._ties = Ties(self.model, layout, comms.pipeline, device, self.transport)
+            self._shard = shard = GradShard(layout, device)
+            self._slots = slots = SlotShards(layout, flat, settings.moments, self.optimizer_device)
+            self._updater = Updater(self.model, layout, settings, slots, shard, self.clock)
             pool = BufferPool(device, layout, bucket_bytes, native=native)
-        wiring = Wiring(groups, device, link, pool, self._shard, self.clock, slices)
-        self.accumulator = Accumulator(layout, settings, wiring)
+        context = ReduceContext(layout, comms, device, self.transport, pool, self.clock)
+        scatter = (
+            NativeReduceScatter(context, shard)
+            if native
+            else OrderedReduceScatter(context, shard, slices, widened=settings.sends_sums)
+        )
+        reducer = Stage1Reducer if settings.stage == 1 else Stage2Reducer
+        self._reducer: Reducer = reducer(context, shard, scatter)
+
+        self.params, self.slice_index = flat.params, flat.slice_index
+        self.slots, self.owned, self.seed_master = slots.slots, slots.owned, slots.seed_master
+        self.read, self.write = slots.read, slots.write
+        """These five give checkpoints this rank's slices. See SlotShards."""
+        self.meets_every_round = self._reducer.meets_every_round
+        scaling = settings.loss_scale
+        scale = scaling.init_scale if isinstance(scaling, LossScale) else scaling
+        self.counters = Counters(0, np.zeros(len(layout.tensors), np.int64), scale)
+        self.history = ResumeHistory(((0, grid),))
         self.last_result: StepResult | None = None
         self.last_microbatches = range(1)
+        """The counts that the last step could mean: from those with a weight up to all."""
 
-        weights.start_from(params)
-        self._ties.share(weights.whole)
-        self.state.seed_masters()
+        # What adapters register.
+        self.stateful: dict[str, Stateful] = {}
+        self.buffers: dict[str, Stateful] = {}
+        """Untrained arrays of this stage that belong with the weights in an export."""
+        self.aliases: dict[str, str] = {}
+        """Further names of parameters or buffers, which an adapter ties by itself. For exports."""
+        self.framework_waits: list[Callable[[], None]] = []
+        """Each finishes the work on the weights that a framework has queued on its own streams."""
+
+        flat.start_from(params)
+        self._ties.share(flat.whole)
+        for bucket in layout.updated_buckets:
+            slots.seed_master(bucket)
         device.synchronize()
 
-    def step(self, rules: Sequence[Rule] | None = None) -> StepResult:
-        """`rules` stands in for the settings' rules, for adapters whose users change them."""
-        with self.clock.reduce:  # The updater charges its own time.
-            return self._step(rules or self.state.settings.rules)
-
-    def _step(self, rules: Sequence[Rule]) -> StepResult:
-        state, groups, accumulator = self.state, self.state.groups, self.accumulator
-        accumulator.complete()
+    def accumulate(self, grads: Gradients, weight: float, loss: Any) -> None:
+        """Add a whole microbatch. See ShardedOptimizer.accumulate."""
+        checked: dict[int, Array] | None = None
         try:
-            with groups.everyone.failing_together():
-                rates = [learning_rate(rule, state.step) for rule in rules]
-            groups.replicas.max_in_place(accumulator.touched)
-            touched = accumulator.touched.astype(bool)
-            self._ties.combine(self._shard)
-            in_force = f"step {state.step} at lr {rates} of {', '.join(map(comparable, rules))}"
-            squares, microbatches = self._read_back()
-            totals = total_up(groups, squares, microbatches, self._ties.touched(touched), in_force)
-            self._ties.mark(touched, totals.ties_touched)
+            weight = non_negative("weight", weight)
+            if loss is not None and not is_scalar(loss):
+                raise HpcshardError(f"loss must be one number, the microbatch's mean, not {loss!r}")
+            if isinstance(grads, Mapping):
+                layout, device = self.layout, self.device
+                checked = {checked_index(layout, device, 0, n, g): g for n, g in grads.items()}
+            elif not isinstance(grads, Iterable) or self.device.holds(grads):
+                raise _not_named(grads)
+        except HpcshardError as error:
+            self.refuse(error)
+        bucketer = self._reducer.begin(weight, 0, checked=checked is not None)
+        if checked is None:
+            self._reducer.end(self._put_each(grads, bucketer))
+        else:
+            bucketer.put_checked(checked)
+            self._reducer.end()
+        self.record_microbatch(weight, loss)
 
-            to_mean = 1 / (totals.weight * state.scaler.value) if totals.weight else 0.0
-            norm = math.sqrt(totals.squares) * to_mean
-            skipped = not math.isfinite(norm)
-            if not skipped:
-                clip = min(1.0, (state.settings.clip_norm or math.inf) / (norm + _CLIP_EPS))
-                self._updater.apply(rules, rates, to_mean * clip, touched)
-        finally:
-            accumulator.clear()
+    def begin_round(self, weight: float, chunk: int = 0) -> GradBucketer:
+        """For adapters, which `put` a microbatch's gradients into the result as they are made."""
+        return self._reducer.begin(weight, chunk, checked=True)
+
+    def end_round(self) -> None:
+        self._reducer.end()
+
+    def record_microbatch(self, weight: float, loss: Any) -> None:
+        """Once for each, whatever the number of chunks and so of rounds."""
+        # An array may be reused by the caller. Copying one on the device costs no wait.
+        self._shard.microbatches.append((weight, loss.copy() if hasattr(loss, "copy") else loss))
+
+    def refuse(self, error: HpcshardError) -> None:
+        """In place of a microbatch: raise `error` on every replica, and lose nothing."""
+        self._reducer.refuse(error)
+
+    def step(self, rules: Sequence[Rule] | None = None) -> StepResult:
+        """Collective. `rules` stands in for the settings', for adapters whose users change them."""
+        rules, before, scaling = (
+            rules or self.settings.rules,
+            self.counters,
+            self.settings.loss_scale,
+        )
+        with self.clock.reduce:  # The updater charges its own time.
+            self._reducer.complete()
+            try:
+                with self.comms.world.failing_together():
+                    rates = [learning_rate(rule, before.step) for rule in rules]
+                self.comms.replicas.max_in_place(self._shard.touched)
+                touched = self._shard.touched.astype(bool)
+                self._ties.combine(self._shard)
+                names = ", ".join(map(comparable, rules))
+                totals = self._total_up(touched, f"step {before.step} at lr {rates} of {names}")
+                self._ties.mark(touched, totals.ties_touched)
+
+                to_mean = 1 / (totals.weight * before.loss_scale) if totals.weight else 0.0
+                norm = math.sqrt(totals.squares) * to_mean
+                skipped = not math.isfinite(norm)
+                if not skipped:
+                    clip = min(1.0, (self.settings.clip_norm or math.inf) / (norm + _CLIP_EPS))
+                    self._updater.apply(rules, rates, before.updates, to_mean * clip, touched)
+            finally:
+                self._reducer.clear()
         with self.clock.gather:
-            state.device.synchronize()  # The weights are now complete, for any stream.
+            self.device.synchronize()  # The weights are now complete, for any stream.
 
-        state.step += 1
-        state.scaler.advance(skipped=skipped)
+        scale, good_steps, now = before.loss_scale, before.good_steps, ""
+        if isinstance(scaling, LossScale):
+            scale, good_steps = next_scale(scaling, scale, good_steps, skipped=skipped)
+            now = f"; the loss scale is now {scale:g}"
+        updates = before.updates if skipped else before.updates + touched
+        self.counters = Counters(before.step + 1, updates, scale, good_steps)
         if skipped:
-            now = f"; the loss scale is now {state.scaler.value:g}" if state.scaler.settings else ""
-            groups.everyone.warn(f"step {state.step} skipped: a gradient is not finite{now}")
+            self.comms.world.warn(f"step {self.steps_taken} skipped: a gradient is not finite{now}")
         self.last_microbatches = totals.microbatches
-        self.last_result = StepResult(state.step, totals.loss, norm, rates[0], skipped)
+        self.last_result = StepResult(self.steps_taken, totals.loss, norm, rates[0], skipped)
         return self.last_result
 
-    def _read_back(self) -> tuple[HostArray, list[tuple[float, Any]]]:
-        """The step's one download: the norm's bins, and the losses that are on the device."""
-        device, microbatches = self.state.device, self.accumulator.microbatches
-        pending = [loss for _, loss in microbatches if device.holds(loss)]
-        bins, *losses = device.download_together([self._shard.squares(), *pending])
-        values = (loss[0] for loss in losses)
-        return exact.carried(bins), [
-            (weight, next(values) if device.holds(loss) else loss) for weight, loss in microbatches
-        ]
+    def discard_step(self) -> None:
+        """Forget this step's gradients, on this rank."""
+        self._reducer.clear()
+
+    def leave_step(self) -> None:
+        """Serve other replicas' rounds until all have left the step, and forget it. Collective."""
+        self._reducer.leave()
+        self._reducer.clear()
+
+    @property
+    def steps_taken(self) -> int:
+        return self.counters.step
+
+    def digest(self) -> str:
+        """Collective."""
+        self.comms.check_same_collective("opt.digest()")
+        self.wait_for_framework()
+        return self._flat.digest()
+
+    def wait_for_framework(self) -> None:
+        for wait in self.framework_waits:
+            wait()
+
+    def restore(self, counters: Counters, history: ResumeHistory | None = None) -> None:
+        self.counters, self.history = counters, history or self.history
+
+    def all_gather_params(self) -> None:
+        """Copy the owners' weights to every rank that holds them. Collective."""
+        self._ties.share(self._flat.owned)
+        self._flat.all_gather(self.layout.stored_buckets)
+        self.device.synchronize()
+
+    def _put_each(self, grads: Iterable[Any], bucketer: GradBucketer) -> HpcshardError | None:
+        """Returns the error of a bad item, for all ranks to raise once the round is over."""
+        try:
+            for item in grads:
+                try:
+                    if not isinstance(item, (tuple, list)) or len(item) != 2:
+                        raise _not_named(item)
+                    bucketer.put(item[0], item[1], borrowed=True)
+                except HpcshardError as error:
+                    return HpcshardError(f"{error}. This step's gradients so far are discarded")
+                del item  # Or it would live on while the next gradient is computed.
+        except BaseException:
+            if not self.meets_every_round:  # No other rank is left waiting.
+                self._reducer.end()
+                self._reducer.clear()
+            raise
+        return None
+
+    def _total_up(self, touched: HostArray, in_force: str) -> _Totals:
+        """Exact sums, which no layout changes. All ranks must give the same text `in_force`."""
+        comms = self.comms
+        squares, microbatches = self._shard.read_back()
+        weights = [weight for weight, _ in microbatches if weight]
+        losses = [(w, float(loss)) for w, loss in microbatches if w and loss is not None]
+        fingerprint = xxhash.xxh32_intdigest(in_force.encode())
+        parts = {
+            "squares": squares,
+            "weight": exact.bins_of(weights),
+            "loss": exact.bins_of(weight * loss for weight, loss in losses),
+            "loss_weight": exact.bins_of(weight for weight, _ in losses),
+            "counts": np.array([len(weights), len(microbatches), fingerprint]),
+            "ties": self._ties.touched(touched),
+        }
+        row = np.concatenate(list(parts.values()))
+        comms.replicas.sum_in_place(row)
+        edges = np.cumsum([part.size for part in parts.values()])[:-1]
+        stages = dict(zip(parts, np.hsplit(comms.pipeline.allgather_rows(row), edges), strict=True))
+
+        if (stages["counts"][:, 2] != fingerprint * comms.replicas.size).any():
+            comms.world.require_same("this step's settings", {"the setting": in_force})
+        stage_weights = [exact.rounded(bins) for bins in stages["weight"]]
+        if any(weight != stage_weights[0] for weight in stage_weights[1:]):
+            raise HpcshardError(
+                f"the pipeline stages' microbatch weights add up to {stage_weights}. "
+                "Every stage must accumulate every microbatch, with the same weight"
+            )
+        loss_weight = exact.rounded(stages["loss_weight"].sum(axis=0))
+        weighted, calls, _ = stages["counts"][0].tolist()
+        return _Totals(
+            squares=exact.rounded(stages["squares"].sum(axis=0)),
+            weight=stage_weights[0],
+            loss=exact.rounded(stages["loss"].sum(axis=0)) / loss_weight if loss_weight else None,
+            microbatches=range(weighted, calls + 1),
+            ties_touched=stages["ties"].sum(axis=0),
+        )
 
 
 class Trainable(Protocol):
@@ -155,9 +330,43 @@ def engine_of(opt: Trainable) -> Engine:
     return engine
 
 
-def _confirm(tensors: Sequence[Tensor], settings: Settings, device: Device, groups: Groups) -> None:
+def _require_same_model(
+    tensors: Sequence[Tensor], settings: Settings, device: Device, comms: ProcessGroups
+) -> None:
     facts = {**settings.facts(), "the device": device.kind}
-    groups.everyone.require_same("the optimizer's settings", facts)
-    with groups.everyone.failing_together():  # One stage's error must reach the other stages.
+    comms.world.require_same("the optimizer's settings", facts)
+    with comms.world.failing_together():  # One stage's error must reach the other stages.
         shapes = {f"parameter {t.name!r}": f"{t.dtype} {t.shape}" for t in tensors}
-        groups.replicas.require_same("the parameters", shapes)
+        comms.replicas.require_same("the parameters", shapes)
+
+
+def _agreed_layout(
+    tensors: Sequence[Tensor],
+    settings: Settings,
+    device: Device,
+    comms: ProcessGroups,
+    cap: int | None,
+) -> tuple[Layout, int]:
+    """The stage's layout, and the bytes in its largest gradient bucket."""
+    replicas, widened = comms.grid.replicas, settings.sends_sums
+    cap = cap or settings.bucket_bytes
+    if cap is None:
+        cap = default_bucket_bytes(device.message_bytes, replicas)
+    full = sends_copies(device.kind, replicas)
+    layout = plan_layout(tensors, replicas, cap, widened=widened, full=full)
+    with comms.world.failing_together():  # Ranks could run different versions of hpcshard.
+        comms.replicas.require_same("the layout", {"its hash": layout.fingerprint()})
+    sizes = (b.length * wire_itemsize(b.dtype, widened=widened) for b in layout.reduced_buckets)
+    if (largest := max(sizes, default=0)) > cap:
+        comms.world.warn(
+            f"comm_buffer_mb={cap / MIB:g} is below the smallest possible bucket on {replicas} "
+            f"replicas, so buckets take {largest / MIB:g} MiB"
+        )
+    return layout, largest
+
+
+def _not_named(value: object) -> HpcshardError:
+    return HpcshardError(
+        "gradients must be a mapping from names to arrays or an iterator of (name, array) pairs, "
+        f"but a {type(value).__name__} came"
+    )

@@ -19,6 +19,12 @@ from hpcshard.device.interface import BLOCK
 MAX_BUCKET_BYTES = 1 << 30
 """Keeps every MPI count, in bytes, well below 2**31."""
 
+MAX_IN_FLIGHT = {"cpu": 2, "cuda": 4}
+"""Buckets under way at once. On a CPU one travels while the one before it is summed, in cache.
+A GPU needs more, so that the host can queue work well ahead of the bucket that it waits for."""
+
+LARGEST_DEFAULT_BUCKET = 256 << 20
+
 # A tensor above this share of the cap gets buckets of its own. A lower share saves more packing
 # copies, and sends more small messages.
 _OWN_BUCKET_SHARE = 1 / 8
@@ -115,6 +121,14 @@ class Layout:
         """Those with gradients."""
         return tuple(bucket for bucket in self.buckets if bucket.shard_offset is not None)
 
+    @cached_property
+    def buckets_by_chunk(self) -> dict[int, list[Bucket]]:
+        """Those with gradients, by the round that fills them."""
+        chunks: dict[int, list[Bucket]] = {}
+        for bucket in self.reduced_buckets:
+            chunks.setdefault(bucket.chunk, []).append(bucket)
+        return chunks
+
     def fingerprint(self) -> str:
         return xxhash.xxh3_128_hexdigest(ascii(self).encode())
 
@@ -144,6 +158,20 @@ def owned_segments(bucket: Bucket, slice_index: int) -> Iterator[Segment]:
 def wire_itemsize(dtype: str, *, widened: bool) -> int:
     """Bytes an element in a gradient bucket. Buckets that hold sums are `widened`."""
     return DTYPES[wide(dtype) if widened else dtype].itemsize
+
+
+def default_bucket_bytes(message_bytes: int, replicas: int) -> int:
+    """A bucket is cut into one message for each replica, so it grows with them."""
+    return min(message_bytes * max(replicas, 2), LARGEST_DEFAULT_BUCKET)
+
+
+def sends_copies(kind: str, replicas: int) -> bool:
+    """Whether all gradients are copied into buffers, and none is sent from where it lies.
+
+    On a GPU a copy costs less than the host's work for more buckets, and MPI has to map each
+    allocation that it sends from into the peer.
+    """
+    return kind == "cuda" and replicas > 1
 
 
 def plan_layout(

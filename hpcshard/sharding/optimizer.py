@@ -1,16 +1,40 @@
-"""The public optimizer for NumPy and CuPy parameters."""
+"""The public optimizer for NumPy and CuPy parameters, and what Pipeline shares with it."""
 
 from collections.abc import Collection, Mapping
 from typing import Any, SupportsFloat
 
-from hpcshard.comm.mesh import Mesh, groups_of
-from hpcshard.core.dtypes import Array
-from hpcshard.core.layer import Gradients
+from hpcshard.comm.mesh import Mesh, comms_of
+from hpcshard.core.dtypes import Array, Gradients
 from hpcshard.sharding.engine import Engine, StepResult
-from hpcshard.sharding.loss_scale import LossScale
-from hpcshard.sharding.owner import EngineOwner
+from hpcshard.sharding.params import Params
 from hpcshard.sharding.rules import Rule
-from hpcshard.sharding.settings import Settings
+from hpcshard.sharding.settings import LossScale, Settings
+from hpcshard.sharding.tuning import make_engine
+
+
+class EngineOwner:
+    """The public face of an engine's state."""
+
+    _engine: Engine
+
+    @property
+    def params(self) -> Params:
+        """Name -> writable view of this stage's weights. An edit made alike on every rank holds."""
+        return self._engine.params
+
+    @property
+    def loss_scale(self) -> float:
+        """The factor that this step's gradients must carry. 1.0 without loss scaling."""
+        return self._engine.counters.loss_scale
+
+    @property
+    def steps_taken(self) -> int:
+        """The number of steps so far, skipped ones and those before a `load` included."""
+        return self._engine.steps_taken
+
+    def digest(self) -> str:
+        """A hex digest of all stages' weights that does not depend on the layout. Collective."""
+        return self._engine.digest()
 
 
 class ShardedOptimizer(EngineOwner):
@@ -20,8 +44,9 @@ class ShardedOptimizer(EngineOwner):
         params: Names and arrays, in the order of the forward pass. They are copied from the first
             replica; train on `opt.params` afterwards. Each pipeline stage passes its own.
         rule: An AdamW, Adam or SGD.
+        mesh: The ranks that share the work.
         clip_norm: Scale the mean gradient down to at most this norm.
-        comm_buffer_mb: The largest bucket, in MiB. The default grows with the number of ranks.
+        comm_buffer_mb: The largest bucket, in MiB. The default grows with the number of comms.
             "auto" times a few sizes at start-up.
         stage: 2 reduces every microbatch. 1 keeps a full gradient and reduces once a step.
         reduction: "ordered", or "native" for MPI_Reduce_scatter_block. Only stage 2 with "ordered"
@@ -51,9 +76,9 @@ class ShardedOptimizer(EngineOwner):
         loss_scale: LossScale | float | str | None = None,
         offload: bool = False,
     ) -> None:
-        ranks = groups_of(mesh)
-        ranks.meet("hpcshard.ShardedOptimizer()")
-        with ranks.everyone.failing_together():
+        comms = comms_of(mesh)
+        comms.check_same_collective("hpcshard.ShardedOptimizer()")
+        with comms.world.failing_together():
             settings = Settings.checked(
                 rule,
                 clip_norm=clip_norm,
@@ -66,19 +91,24 @@ class ShardedOptimizer(EngineOwner):
                 loss_scale=loss_scale,
                 offload=offload,
             )
-        self._engine = Engine(params, settings, ranks)
+        self._engine = make_engine(params, settings, comms)
 
     def accumulate(
         self, grads: Gradients, *, weight: float = 1.0, loss: SupportsFloat | None = None
     ) -> None:
         """Add one microbatch's mean gradient to this step.
 
-        `grads` is a mapping, or an iterator of `(name, array)`. An iterator in the reverse order
-        of `params` is reduced as it goes. Arrays are not changed, and may be reused once the
-        iterator advances or the call returns. Ranks may make different numbers of calls.
+        Ranks may make different numbers of calls.
+
+        Args:
+            grads: A mapping, or an iterator of `(name, array)`. An iterator in the reverse order
+                of `params` is reduced as it goes. Arrays are not changed, and may be reused once
+                the iterator advances or the call returns.
+            weight: What the gradient is a mean over, such as the number of samples or tokens.
+            loss: The microbatch's mean loss, for the step's result.
         """
-        self._engine.accumulator.accumulate(grads, weight, loss)
+        self._engine.accumulate(grads, weight, loss)
 
     def step(self) -> StepResult:
-        """Apply the weighted mean over all microbatches of all ranks. Collective."""
+        """Apply the weighted mean over all microbatches of all comms. Collective."""
         return self._engine.step()

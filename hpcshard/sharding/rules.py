@@ -1,13 +1,20 @@
-"""Update rules, with PyTorch's argument names, defaults and formulas."""
+"""Update rules, with PyTorch's argument names, defaults and formulas, and learning-rate schedules.
+
+A rule is a frozen dataclass of hyperparameters. Its arithmetic is an UpdateRule, which
+UPDATE_RULES names for it.
+"""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields, replace
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from hpcshard.core.checks import listed, non_negative, one_of
+import numpy as np
+
+from hpcshard.core.checks import listed, non_negative, one_of, whole_number
+from hpcshard.core.dtypes import HostArray
 from hpcshard.core.errors import HpcshardError
-from hpcshard.device.interface import Column, Formula
+from hpcshard.device.interface import Column, Device, Formula, Operands
 
 LearningRate: TypeAlias = float | Callable[[int], float]
 """A number, or a function of the number of steps taken so far."""
@@ -15,9 +22,15 @@ LearningRate: TypeAlias = float | Callable[[int], float]
 
 @dataclass(frozen=True)
 class Adam:
-    """Adam. Its weight decay is added to the gradient."""
+    """Adam, as in torch.optim.Adam.
 
-    _formula: ClassVar[Formula] = "adam"
+    Args:
+        lr: The learning rate, or a function from the number of steps taken to it.
+        betas: The decay rates of the gradient's running mean, and of its square's.
+        eps: Added to the root of the latter.
+        weight_decay: So many times the weight is added to the gradient.
+        maximize: Go up the gradient.
+    """
 
     lr: LearningRate = 1e-3
     betas: tuple[float, float] = (0.9, 0.999)
@@ -35,39 +48,34 @@ class Adam:
             raise HpcshardError(f"betas must each be below 1, not {self.betas!r}")
         object.__setattr__(self, "betas", betas)
 
-    def _moments(self) -> tuple[str, ...]:
-        return ("exp_avg", "exp_avg_sq")
-
-    def _coefficients(self, lr: float, updates: int) -> dict[Column, float]:
-        beta1, beta2 = self.betas
-        return {
-            Column.L2_DECAY: self.weight_decay,
-            Column.SHRINK: 1.0,
-            Column.STEP_SIZE: lr / (1 - beta1 ** (updates + 1)),
-            Column.FIRST_RATE: 1 - beta1,
-            Column.MOMENTUM: beta2,
-            Column.SECOND_RATE: 1 - beta2,
-            Column.SECOND_CORRECTION: 1 / math.sqrt(1 - beta2 ** (updates + 1)),
-            Column.EPS: self.eps,
-        }
-
 
 @dataclass(frozen=True)
 class AdamW(Adam):
-    """Adam with decoupled weight decay."""
+    """Adam with decoupled weight decay, as in torch.optim.AdamW.
+
+    Args:
+        lr: The learning rate, or a function from the number of steps taken to it.
+        betas: The decay rates of the gradient's running mean, and of its square's.
+        eps: Added to the root of the latter.
+        weight_decay: Each update shrinks the weight by `lr` times this share.
+        maximize: Go up the gradient.
+    """
 
     weight_decay: float = 1e-2
-
-    def _coefficients(self, lr: float, updates: int) -> dict[Column, float]:
-        decoupled = {Column.L2_DECAY: 0.0, Column.SHRINK: 1 - lr * self.weight_decay}
-        return super()._coefficients(lr, updates) | decoupled
 
 
 @dataclass(frozen=True)
 class SGD:
-    """Stochastic gradient descent, with optional momentum."""
+    """Stochastic gradient descent, as in torch.optim.SGD.
 
-    _formula: ClassVar[Formula] = "sgd"
+    Args:
+        lr: The learning rate, or a function from the number of steps taken to it.
+        momentum: The share of the last velocity that is kept. With 0 the rule has no state.
+        dampening: The share of the gradient that is left out of the velocity.
+        weight_decay: So many times the weight is added to the gradient.
+        nesterov: Use Nesterov's momentum.
+        maximize: Go up the gradient.
+    """
 
     lr: LearningRate = 1e-3
     momentum: float = 0.0
@@ -83,21 +91,108 @@ class SGD:
         if self.nesterov and (self.momentum == 0 or self.dampening != 0):
             raise HpcshardError("nesterov=True needs a momentum above 0 and a dampening of 0")
 
-    def _moments(self) -> tuple[str, ...]:
-        return ("momentum_buffer",) if self.momentum else ()
-
-    def _coefficients(self, lr: float, updates: int) -> dict[Column, float]:
-        return {
-            Column.L2_DECAY: self.weight_decay,
-            Column.STEP_SIZE: lr,
-            Column.FIRST_RATE: 1 - self.dampening,
-            Column.MOMENTUM: self.momentum,
-            Column.NESTEROV: bool(self.nesterov),
-            Column.IS_FIRST_UPDATE: updates == 0,
-        }
-
 
 Rule: TypeAlias = Adam | SGD
+
+
+class Case(NamedTuple):
+    """What the tensors that are updated alike in a step have in common."""
+
+    rule: Any
+    lr: float
+    updates: int
+    """How many they have had."""
+
+
+class UpdateRule(Protocol):
+    """The arithmetic and the state of one kind of rule."""
+
+    @property
+    def name(self) -> str:
+        """As checkpoints store it. Rules of one name can go on from each other's state."""
+
+    @property
+    def title(self) -> str:
+        """For messages."""
+
+    def moments(self, rule: Any) -> tuple[str, ...]:
+        """The names of the state that it keeps for each element. All start at zero."""
+
+    def prepare(
+        self, device: Device, cases: Sequence[Case], case_of: HostArray, scale: float
+    ) -> Callable[[Operands], None]:
+        """This step's update of any one slice, whose gradient is `scale` times its sums.
+
+        `case_of` gives each tensor's index into `cases`, or -1 if it must be left alone.
+        """
+
+
+@dataclass(frozen=True)
+class FusedRule:
+    """Implements UpdateRule by one of the devices' kernels, which take a row for each case."""
+
+    name: Formula
+    title: str
+    moments: Callable[[Any], tuple[str, ...]]
+    coefficients: Callable[[Any, float, int], dict[Column, float]]
+
+    def prepare(
+        self, device: Device, cases: Sequence[Case], case_of: HostArray, scale: float
+    ) -> Callable[[Operands], None]:
+        values = np.zeros((len(cases), len(Column)))
+        for row, case in zip(values, cases, strict=True):
+            coefficients = self.coefficients(*case)
+            row[list(coefficients)] = list(coefficients.values())
+            row[Column.SCALE] = -scale if case.rule.maximize else scale
+        rows, table = device.upload(case_of), device.upload(values)
+        return lambda operands: device.update(self.name, operands, rows, table)
+
+
+def _adam_coefficients(rule: Adam, lr: float, updates: int) -> dict[Column, float]:
+    (beta1, beta2), is_decoupled = rule.betas, isinstance(rule, AdamW)
+    return {
+        Column.L2_DECAY: 0.0 if is_decoupled else rule.weight_decay,
+        Column.SHRINK: 1 - lr * rule.weight_decay if is_decoupled else 1.0,
+        Column.STEP_SIZE: lr / (1 - beta1 ** (updates + 1)),
+        Column.FIRST_RATE: 1 - beta1,
+        Column.MOMENTUM: beta2,
+        Column.SECOND_RATE: 1 - beta2,
+        Column.SECOND_CORRECTION: 1 / math.sqrt(1 - beta2 ** (updates + 1)),
+        Column.EPS: rule.eps,
+    }
+
+
+def _sgd_coefficients(rule: SGD, lr: float, updates: int) -> dict[Column, float]:
+    return {
+        Column.L2_DECAY: rule.weight_decay,
+        Column.STEP_SIZE: lr,
+        Column.FIRST_RATE: 1 - rule.dampening,
+        Column.MOMENTUM: rule.momentum,
+        Column.NESTEROV: bool(rule.nesterov),
+        Column.IS_FIRST_UPDATE: updates == 0,
+    }
+
+
+UPDATE_RULES: dict[type, UpdateRule] = {
+    Adam: FusedRule(
+        "adam", "Adam or AdamW", lambda _: ("exp_avg", "exp_avg_sq"), _adam_coefficients
+    ),
+    SGD: FusedRule(
+        "sgd", "SGD", lambda rule: ("momentum_buffer",) if rule.momentum else (), _sgd_coefficients
+    ),
+}
+
+
+def update_rule_of(rule: object) -> UpdateRule:
+    for kind in type(rule).__mro__:
+        if kind in UPDATE_RULES:
+            return UPDATE_RULES[kind]
+    raise HpcshardError(f"rule must be an hpcshard.AdamW, Adam or SGD object, not {rule!r}")
+
+
+def moments_of(rules: Sequence[Rule]) -> tuple[str, ...]:
+    """The state that serves all of an optimizer's parameter groups."""
+    return max((update_rule_of(rule).moments(rule) for rule in rules), key=len)
 
 
 def learning_rate(rule: Rule, step: int) -> float:
@@ -125,3 +220,47 @@ def _normalize(rule: Rule, *names: str) -> None:
     # As Python floats: a NumPy float32 would drag the coefficients down to its precision.
     for name in names if callable(rule.lr) else ("lr", *names):
         object.__setattr__(rule, name, non_negative(name, getattr(rule, name)))
+
+
+def cosine_schedule(
+    peak: float, steps: int, *, warmup: int = 0, final: float = 0.0
+) -> Callable[[int], float]:
+    """A learning rate that rises linearly, and then falls along a cosine.
+
+    Args:
+        peak: The highest rate.
+        steps: The step from which on the rate is `final`.
+        warmup: For how many steps it rises.
+        final: The rate at the end.
+    """
+    return _schedule(peak, steps, warmup, final, lambda done: (1 + math.cos(math.pi * done)) / 2)
+
+
+def linear_schedule(
+    peak: float, steps: int, *, warmup: int = 0, final: float = 0.0
+) -> Callable[[int], float]:
+    """A learning rate that rises linearly, and then falls linearly.
+
+    Args:
+        peak: The highest rate.
+        steps: The step from which on the rate is `final`.
+        warmup: For how many steps it rises.
+        final: The rate at the end.
+    """
+    return _schedule(peak, steps, warmup, final, lambda done: 1 - done)
+
+
+def _schedule(
+    peak: float, steps: int, warmup: int, final: float, remaining: Callable[[float], float]
+) -> Callable[[int], float]:
+    peak, final = non_negative("peak", peak), non_negative("final", final)
+    steps, warmup = whole_number("steps", steps), whole_number("warmup", warmup, minimum=0)
+
+    def lr(step: int) -> float:
+        if step < warmup:
+            return peak * (step + 1) / warmup
+        if step >= steps:
+            return final
+        return final + (peak - final) * remaining((step - warmup) / (steps - warmup))
+
+    return lr

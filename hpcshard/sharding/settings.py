@@ -1,20 +1,61 @@
-"""The optimizer's options, checked, in one immutable record."""
+"""The optimizer's options, checked, in immutable records."""
 
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from hpcshard.core.checks import is_scalar, one_of, positive
+from hpcshard.core.checks import is_scalar, one_of, positive, whole_number
 from hpcshard.core.errors import HpcshardError
-from hpcshard.sharding.loss_scale import LossScale, Scaler
-from hpcshard.sharding.rules import Rule, comparable, overridden
+from hpcshard.sharding.rules import Rule, comparable, moments_of, overridden, update_rule_of
 
 MIB = 1 << 20
+# A long run of skipped or of tiny gradients must not take the scale to zero or infinity.
+_SMALLEST, _LARGEST = 2.0**-24, 2.0**64
+
+
+@dataclass(frozen=True)
+class LossScale:
+    """A dynamic loss scale, which keeps small float16 gradients from rounding to zero.
+
+    Args:
+        init_scale: The scale of the first step.
+        growth_factor: What it is multiplied by after `growth_interval` good steps in a row.
+        backoff_factor: What it is multiplied by after a step that overflowed, and was skipped.
+        growth_interval: See `growth_factor`. All four are as in PyTorch's GradScaler.
+    """
+
+    init_scale: float = 2.0**16
+    growth_factor: float = 2.0
+    backoff_factor: float = 0.5
+    growth_interval: int = 2000
+
+    def __post_init__(self) -> None:
+        for name in ("init_scale", "growth_factor", "backoff_factor"):
+            object.__setattr__(self, name, positive(name, getattr(self, name)))
+        whole_number("growth_interval", self.growth_interval)
+        if self.growth_factor < 1 or self.backoff_factor >= 1:
+            raise HpcshardError(
+                "growth_factor must be at least 1 and backoff_factor below 1, "
+                f"not {self.growth_factor} and {self.backoff_factor}"
+            )
+
+
+def next_scale(
+    scaling: LossScale, scale: float, good_steps: int, *, skipped: bool
+) -> tuple[float, int]:
+    """The scale after a step, and the good steps since it last changed."""
+    if skipped:
+        return max(scale * scaling.backoff_factor, _SMALLEST), 0
+    if good_steps + 1 >= scaling.growth_interval:
+        return min(scale * scaling.growth_factor, _LARGEST), 0
+    return scale, good_steps + 1
 
 
 @dataclass(frozen=True)
 class Settings:
+    """The options of ShardedOptimizer, whose docstring describes them."""
+
     rules: tuple[Rule, ...]
     """The default rule, then each parameter group's."""
     group_patterns: dict[str, int]
@@ -44,8 +85,7 @@ class Settings:
         loss_scale: LossScale | float | str | None = None,
         offload: bool = False,
     ) -> "Settings":
-        if not isinstance(rule, Rule):
-            raise HpcshardError(f"rule must be an hpcshard.AdamW, Adam or SGD object, not {rule!r}")
+        update_rule_of(rule)
         one_of("stage", stage, (1, 2))
         one_of("reduction", reduction, ("ordered", "native"))
         one_of("offload", offload, (False, True))
@@ -54,7 +94,7 @@ class Settings:
         is_unclipped = clip_norm is None or (is_scalar(clip_norm) and clip_norm == math.inf)
         if isinstance(frozen, str):
             frozen = [frozen]
-        scaler = Scaler(loss_scale)
+        scaling = _scaling(loss_scale)
         is_auto = isinstance(comm_buffer_mb, str)
         if is_auto and comm_buffer_mb != "auto":
             raise HpcshardError(
@@ -72,7 +112,7 @@ class Settings:
             reduction=reduction,
             ties=ties,
             frozen=_names("frozen", () if frozen is None else frozen),
-            loss_scale=scaler.settings or scaler.value,
+            loss_scale=scaling,
             offload=bool(offload),
         )
 
@@ -83,7 +123,7 @@ class Settings:
 
     @property
     def moments(self) -> tuple[str, ...]:
-        return max((rule._moments() for rule in self.rules), key=len)
+        return moments_of(self.rules)
 
     def facts(self) -> dict[str, object]:
         """What all ranks must agree on, under the names that users know."""
@@ -94,6 +134,18 @@ class Settings:
         if facts.pop("measures_buckets"):
             facts["comm_buffer_mb"] = "auto"
         return facts
+
+
+def _scaling(option: LossScale | float | str | None) -> LossScale | float:
+    if isinstance(option, str):
+        if option != "dynamic":
+            raise HpcshardError(
+                f"loss_scale must be 'dynamic', a LossScale or a number, not {option!r}"
+            )
+        return LossScale()
+    if isinstance(option, LossScale):
+        return option
+    return 1.0 if option is None else positive("loss_scale", option)
 
 
 def _names(option: str, names: Collection[str]) -> tuple[str, ...]:

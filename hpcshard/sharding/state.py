@@ -1,26 +1,42 @@
-"""Everything about a run that outlives a step: what a checkpoint saves and restores."""
+"""What outlives a step, and so what a checkpoint saves and restores."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from hpcshard.comm.mesh import Groups
 from hpcshard.core.dtypes import DTYPES, Array, HostArray, is_half, wide
+from hpcshard.core.grid import Grid
 from hpcshard.device.interface import Device
 from hpcshard.sharding.layout import Bucket, Layout
-from hpcshard.sharding.loss_scale import Scaler
-from hpcshard.sharding.model import Model
-from hpcshard.sharding.settings import Settings
-from hpcshard.sharding.ties import Ties
-from hpcshard.sharding.weights import FlatWeights
+from hpcshard.sharding.params import FlatParams
 
 WEIGHT, MASTER = "weight", "master"
 
 
 @dataclass(frozen=True)
-class Attachment:
+class Counters:
+    """Where training stands. Each step makes a new one."""
+
+    step: int
+    """Steps taken, skipped ones included."""
+    updates: HostArray
+    """How often each stored tensor of this stage has been updated."""
+    loss_scale: float
+    good_steps: int = 0
+    """Those since a dynamic loss scale last changed."""
+
+
+@dataclass(frozen=True)
+class ResumeHistory:
+    """What a loaded checkpoint hands on to later ones."""
+
+    meshes: tuple[tuple[int, Grid], ...]
+    """Each with the step from which the run was on it."""
+    sampler: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Stateful:
     """State that an adapter keeps outside the optimizer, such as a scheduler's."""
 
     dump: Callable[[], Any]
@@ -28,70 +44,53 @@ class Attachment:
     restore: Callable[[Any], None]
 
 
-class TrainingState:
-    """A slot is one value for each element of a parameter: its weight, master or a moment."""
+class SlotShards:
+    """This rank's slices of every slot.
+
+    A slot is one value for each element of a parameter: its weight, its master or a moment.
+    `device` holds all but the weights.
+    """
 
     def __init__(
-        self,
-        settings: Settings,
-        model: Model,
-        layout: Layout,
-        groups: Groups,
-        device: Device,
-        weights: FlatWeights,
-        ties: Ties,
+        self, layout: Layout, params: FlatParams, moments: tuple[str, ...], device: Device
     ) -> None:
-        self.settings, self.model, self.layout = settings, model, layout
-        self.groups, self.device, self.weights, self._ties = groups, device, weights, ties
-        self.step = 0
-        """Steps taken, skipped ones included."""
-        self.updates = np.zeros(len(layout.tensors), np.int64)
-        """How often each stored tensor of this stage has been updated."""
-        self.scaler = Scaler(settings.loss_scale)
-        self.attachments: dict[str, Attachment] = {}
-        self.buffers: dict[str, Attachment] = {}
-        """Untrained arrays of this stage that belong with the weights in an export."""
-        self.aliases: dict[str, str] = {}
-        """Further names of parameters or buffers, which an adapter ties by itself. For exports."""
-        self.home = device.host() if settings.offload else device
-        """Where masters and moments live, and the update runs."""
+        self.params, self.moments, self.device = params, moments, device
         self._shards = {
-            (dtype, slot): self.home.zeros(length, DTYPES[wide(dtype)])
+            (dtype, slot): device.zeros(length, DTYPES[wide(dtype)])
             for dtype, length in layout.shard_lengths(layout.updated_buckets).items()
-            for slot in self.optimizer_slots(dtype)
+            for slot in self._trained_slots(dtype)
         }
 
-    def optimizer_slots(self, dtype: str) -> tuple[str, ...]:
-        """The slots of a trainable parameter besides WEIGHT. Their dtype is `wide(dtype)`."""
-        return (MASTER, *self.settings.moments) if is_half(dtype) else self.settings.moments
+    def slots(self, bucket: Bucket) -> dict[str, str]:
+        """The name and dtype of each slot that a stored bucket has."""
+        trained = () if bucket.shard_offset is None else self._trained_slots(bucket.dtype)
+        return {WEIGHT: bucket.dtype} | dict.fromkeys(trained, wide(bucket.dtype))
 
     def owned(self, bucket: Bucket, slot: str) -> Array:
-        """A view of this rank's slice of a stored bucket."""
+        """A view of this rank's slice, wherever that lives."""
         if slot == WEIGHT:
-            return self.weights.owned(bucket)
+            return self.params.owned(bucket)
         start = bucket.shard_offset
         assert start is not None
         return self._shards[bucket.dtype, slot][start : start + bucket.slice_length]
 
     def read(self, bucket: Bucket, slot: str, out: HostArray | None = None) -> HostArray:
         """This rank's slice on the host. Without `out`, possibly a view of the live state."""
-        return self._place(slot).download(self.owned(bucket, slot), out)
+        return self._device_of(slot).download(self.owned(bucket, slot), out)
 
     def write(self, bucket: Bucket, slot: str, values: HostArray) -> None:
-        """Replace this rank's slice. Call `spread` once all are written."""
-        self._place(slot).assign(self.owned(bucket, slot), values)
+        """Replace this rank's slice. Call `all_gather_params` once all weights are written."""
+        self._device_of(slot).assign(self.owned(bucket, slot), values)
 
-    def spread(self) -> None:
-        """Copy the owners' weights to every rank that holds them. Collective."""
-        self._ties.share(self.weights.owned)
-        self.weights.gather(self.layout.stored_buckets)
-        self.device.synchronize()
+    def seed_master(self, bucket: Bucket) -> None:
+        """Set a trained bucket's master, if it has one, from its weights."""
+        if is_half(bucket.dtype):
+            fetch = self.owned if self.device is self.params.device else self.read
+            master, weights = self.owned(bucket, MASTER), fetch(bucket, WEIGHT)
+            self.device.ordered_sum(master, [weights], [1.0], fresh=True)
 
-    def seed_masters(self) -> None:
-        for bucket in self.layout.updated_buckets:
-            if is_half(bucket.dtype):
-                weights = (self.owned if self.home is self.device else self.read)(bucket, WEIGHT)
-                self.home.ordered_sum(self.owned(bucket, MASTER), [weights], [1.0], fresh=True)
+    def _trained_slots(self, dtype: str) -> tuple[str, ...]:
+        return (MASTER, *self.moments) if is_half(dtype) else self.moments
 
-    def _place(self, slot: str) -> Device:
-        return self.device if slot == WEIGHT else self.home
+    def _device_of(self, slot: str) -> Device:
+        return self.params.device if slot == WEIGHT else self.device

@@ -7,21 +7,23 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from hpcshard.comm.group import Group
+from hpcshard.comm.consensus import Group
 from hpcshard.comm.transport import Transport
 from hpcshard.core.dtypes import Array, HostArray
 from hpcshard.device.interface import Device
-from hpcshard.sharding.gradients import GradientShard
 from hpcshard.sharding.layout import Bucket, Layout
 from hpcshard.sharding.model import Model, Use
+from hpcshard.sharding.reduce_scatter import GradShard
 
 
 class Ties:
+    """The tied weights that have a use on this stage."""
+
     def __init__(
-        self, model: Model, layout: Layout, pipeline: Group, device: Device, link: Transport
+        self, model: Model, layout: Layout, pipeline: Group, device: Device, transport: Transport
     ) -> None:
         self._model, self._layout, self._pipeline = model, layout, pipeline
-        self._device, self._link = device, link
+        self._device, self._transport = device, transport
         self._local = {
             name: [layout.index_of[use.name] for use in uses if use.stage == pipeline.rank]
             for name, uses in model.ties.items()
@@ -38,7 +40,7 @@ class Ties:
             tensors_touched[uses] = False
             tensors_touched[uses[:1]] = touched > 0
 
-    def combine(self, shard: GradientShard) -> None:
+    def combine(self, shard: GradShard) -> None:
         """Leave the total of all uses in the stored tensor's sums. Collective."""
         for name, uses, peers, buckets in self._pieces():
             if self._model.parameters[name].frozen:
@@ -61,17 +63,17 @@ class Ties:
     def share(self, view: Callable[[Bucket], Array]) -> None:
         """Copy each tied weight from its own stage to the others that use it. Collective."""
         for _, uses, peers, (bucket, *_) in self._pieces():
-            home, values = uses[0].stage, view(bucket)
-            if home in peers:
-                self._exchange([], [(home, values)])
+            source, values = uses[0].stage, view(bucket)
+            if source in peers:
+                self._exchange([], [(source, values)])
             else:
                 self._exchange([(peer, values) for peer in peers], [])
 
     def _exchange(
         self, sends: Sequence[tuple[int, Array]], receives: Sequence[tuple[int, Array]]
     ) -> None:
-        requests = [self._link.receive(self._pipeline, *message) for message in receives]
-        requests += [self._link.send(self._pipeline, *message) for message in sends]
+        requests = [self._transport.receive(self._pipeline, *message) for message in receives]
+        requests += [self._transport.send(self._pipeline, *message) for message in sends]
         for request in requests:
             request.wait()
 

@@ -1,4 +1,4 @@
-"""Applies the rules to this rank's slices, and gathers each bucket while it is in cache."""
+"""Applies the update rule to this rank's slices, and gathers each bucket while it is in cache."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -7,22 +7,32 @@ import numpy as np
 
 from hpcshard.core.clock import Clock
 from hpcshard.core.dtypes import HostArray, is_half
-from hpcshard.device.interface import BLOCK, Column, Operands, Transfer, one_ahead
-from hpcshard.sharding.gradients import GradientShard
-from hpcshard.sharding.layout import Bucket, owned_segments
-from hpcshard.sharding.model import first_matches
-from hpcshard.sharding.rules import Rule
-from hpcshard.sharding.state import MASTER, WEIGHT, TrainingState
+from hpcshard.device.interface import BLOCK, Operands, Transfer, one_ahead
+from hpcshard.sharding.layout import Bucket, Layout, owned_segments
+from hpcshard.sharding.model import Model, first_matches
+from hpcshard.sharding.reduce_scatter import GradShard
+from hpcshard.sharding.rules import Case, Rule, update_rule_of
+from hpcshard.sharding.settings import Settings
+from hpcshard.sharding.state import MASTER, WEIGHT, SlotShards
 
 _Work = Iterable[tuple[Bucket, Operands]]
 
 
 class Updater:
-    def __init__(self, state: TrainingState, shard: GradientShard, clock: Clock) -> None:
-        self._state, self._clock = state, clock
-        layout, patterns = state.layout, state.settings.group_patterns
-        matches = first_matches("groups", patterns, state.model.parameters)
-        rule_indices = list(patterns.values())
+    """Turns the shard of gradient sums into new weights on every replica."""
+
+    def __init__(
+        self,
+        model: Model,
+        layout: Layout,
+        settings: Settings,
+        slots: SlotShards,
+        shard: GradShard,
+        clock: Clock,
+    ) -> None:
+        self._layout, self._slots, self._params, self._clock = layout, slots, slots.params, clock
+        matches = first_matches("groups", settings.group_patterns, model.parameters)
+        rule_indices = list(settings.group_patterns.values())
         names = (tensor.tie or tensor.name for tensor in layout.tensors)
         self._rule_of = np.array(
             [rule_indices[matches[name]] if name in matches else 0 for name in names], np.int64
@@ -33,23 +43,33 @@ class Updater:
         ]
 
     def apply(
-        self, rules: Sequence[Rule], rates: Sequence[float], scale: float, touched: HostArray
+        self,
+        rules: Sequence[Rule],
+        rates: Sequence[float],
+        updates: HostArray,
+        scale: float,
+        touched: HostArray,
     ) -> None:
         """Update the `touched` tensors with `scale` times their sums. Collective."""
-        state = self._state
+        device = self._slots.device
         with self._clock.update:
-            rows, table = map(state.home.upload, self._coefficients(rules, rates, scale, touched))
+            keys = (updates * len(rules) + self._rule_of)[touched]
+            distinct, case_of_touched = np.unique(keys, return_inverse=True)
+            pairs = (divmod(key, len(rules)) for key in distinct.tolist())
+            cases = [Case(rules[index], rates[index], count) for count, index in pairs]
+            case_of = np.full(touched.size + 1, -1, np.int32)  # The last stands for padding.
+            case_of[:-1][touched] = case_of_touched
+            kernel = update_rule_of(rules[0]).prepare(device, cases, case_of, scale)
 
         def update(operands: Operands) -> None:
             with self._clock.update:
-                state.home.update(rules[0]._formula, operands, rows, table)
+                kernel(operands)
 
         everything = touched.all()
         work = ((b, ops) for b, held, ops in self._work if everything or touched[held].any())
-        apply = self._in_place if state.home is state.device else self._on_host
+        apply = self._in_place if device is self._params.device else self._on_host
         with self._clock.gather:
-            state.weights.gather(apply(work, update))
-        state.updates += touched
+            self._params.all_gather(apply(work, update))
 
     def _in_place(self, work: _Work, update: Callable[[Operands], None]) -> Iterator[Bucket]:
         for bucket, operands in work:
@@ -61,42 +81,26 @@ class Updater:
 
         def fetched(bucket: Bucket, operands: Operands) -> tuple[Bucket, Transfer, Operands]:
             # The weights come too: they may have been edited, and full ones are their own master.
-            transfer = self._state.device.transfer(staged=True)
+            transfer = self._params.device.transfer(staged=True)
             weights, sums = transfer.expose(operands.weights), transfer.expose(operands.sums)
             return bucket, transfer, replace(operands, weights=weights, sums=sums)
 
         for bucket, transfer, operands in one_ahead(fetched(*item) for item in work):
             transfer.wait()
             update(operands)
-            transfer.take_back([(self._state.owned(bucket, WEIGHT), operands.weights)])
+            transfer.take_back([(self._params.owned(bucket), operands.weights)])
             yield bucket
 
-    def _coefficients(
-        self, rules: Sequence[Rule], rates: Sequence[float], scale: float, touched: HostArray
-    ) -> tuple[HostArray, HostArray]:
-        """Tensors with the same rule and the same number of updates share a row."""
-        keys = (self._state.updates * len(rules) + self._rule_of)[touched]
-        distinct, row_of_touched = np.unique(keys, return_inverse=True)
-        table = np.zeros((distinct.size, len(Column)))
-        for row, key in zip(table, distinct.tolist(), strict=True):
-            updates, index = divmod(key, len(rules))
-            coefficients = rules[index]._coefficients(rates[index], updates)
-            row[list(coefficients)] = list(coefficients.values())
-            row[Column.SCALE] = -scale if rules[index].maximize else scale
-        rows = np.full(touched.size + 1, -1, np.int32)  # The last stands for padding.
-        rows[:-1][touched] = row_of_touched
-        return rows, table
-
-    def _operands(self, bucket: Bucket, shard: GradientShard) -> Operands:
-        state = self._state
-        block_tensors = np.full(bucket.slice_length // BLOCK, len(state.layout.tensors), np.int32)
-        for segment in owned_segments(bucket, state.weights.slice_index):
+    def _operands(self, bucket: Bucket, shard: GradShard) -> Operands:
+        slots = self._slots
+        block_tensors = np.full(bucket.slice_length // BLOCK, len(self._layout.tensors), np.int32)
+        for segment in owned_segments(bucket, self._params.slice_index):
             end = segment.offset + segment.length + BLOCK - 1
             block_tensors[segment.offset // BLOCK : end // BLOCK] = segment.tensor
         return Operands(
-            weights=state.owned(bucket, WEIGHT),
-            master=state.owned(bucket, MASTER) if is_half(bucket.dtype) else None,
+            weights=slots.owned(bucket, WEIGHT),
+            master=slots.owned(bucket, MASTER) if is_half(bucket.dtype) else None,
             sums=shard.sums(bucket),
-            moments=tuple(state.owned(bucket, slot) for slot in state.settings.moments),
-            block_tensors=state.home.upload(block_tensors),
+            moments=tuple(slots.owned(bucket, slot) for slot in slots.moments),
+            block_tensors=slots.device.upload(block_tensors),
         )

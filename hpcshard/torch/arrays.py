@@ -10,15 +10,13 @@ from torch import Tensor
 from torch.utils import dlpack
 
 from hpcshard.core.dtypes import DTYPES, Array
-from hpcshard.device.interface import CACHE_RELEASERS, Device
+from hpcshard.device.interface import Device
 
 TRAINABLE = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 _BFLOAT16 = DTYPES["bfloat16"]  # Crosses as int16, since NumPy has no such type of its own.
 _ARRAY_DTYPES = {getattr(torch, name): dtype for name, dtype in DTYPES.items()}
 
 device_named = functools.cache(torch.device)
-
-CACHE_RELEASERS.append(torch.cuda.empty_cache)  # CuPy cannot use what torch has freed until then.
 
 
 def as_array(tensor: Tensor) -> Array:

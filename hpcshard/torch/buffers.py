@@ -13,7 +13,7 @@ from hpcshard.core.dtypes import HostArray
 from hpcshard.device.interface import Device
 from hpcshard.sharding.engine import Engine
 from hpcshard.sharding.layout import round_up
-from hpcshard.sharding.state import Attachment, TrainingState
+from hpcshard.sharding.state import Stateful
 from hpcshard.torch.arrays import as_array, as_tensor, on_current_stream
 from hpcshard.torch.inventory import Inventory, can_take
 
@@ -21,7 +21,7 @@ _MESSAGE_BYTES = 1 << 26  # Bounds the memory of the flat copy, and keeps MPI's 
 _ALIGNMENT = 16  # The size of the widest dtype.
 
 
-def attach_buffers(inventory: Inventory, state: TrainingState) -> None:
+def attach_buffers(inventory: Inventory, engine: Engine) -> None:
     def dump(name: str) -> HostArray:
         array: HostArray = as_array(inventory.buffer(name).cpu())
         return array
@@ -30,7 +30,7 @@ def attach_buffers(inventory: Inventory, state: TrainingState) -> None:
         inventory.set_buffer(name, as_tensor(array))
 
     for name in inventory.buffers():
-        state.buffers[name] = Attachment(partial(dump, name), partial(restore, name))
+        engine.buffers[name] = Stateful(partial(dump, name), partial(restore, name))
 
 
 class _Form(NamedTuple):
@@ -81,8 +81,8 @@ class BufferSharer:
     """
 
     def __init__(self, inventory: Inventory, engine: Engine) -> None:
-        self._inventory, self._link = inventory, engine.link
-        self._replicas, self._device = engine.state.groups.replicas, engine.state.device
+        self._inventory, self._transport = inventory, engine.transport
+        self._replicas, self._device = engine.comms.replicas, engine.device
         self._expect(_forms_of(inventory.buffers()))
 
     def share(self) -> None:
@@ -114,7 +114,9 @@ class BufferSharer:
             elif is_first:
                 message.pack(buffers)
             for start in range(0, message.flat.size, _MESSAGE_BYTES):
-                self._link.broadcast(self._replicas, message.flat[start : start + _MESSAGE_BYTES])
+                self._transport.broadcast(
+                    self._replicas, message.flat[start : start + _MESSAGE_BYTES]
+                )
             if has_changed or (not is_first and message.is_outdated.item()):
                 return False
             if not is_first:

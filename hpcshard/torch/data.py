@@ -9,9 +9,9 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 
 from hpcshard.core.checks import listed
 from hpcshard.core.errors import HpcshardError
-from hpcshard.core.microbatch import Microbatch
+from hpcshard.sharding.assignment import Microbatch
 from hpcshard.torch.seeding import DATA, seeded, seeded_for
-from hpcshard.training.sampler import Sampler
+from hpcshard.training.sampler import Sampler, settings_of
 
 _DECIDED_BY_SAMPLER = {
     "batch_sampler",
@@ -102,7 +102,7 @@ def _check(dataset: Any, sampler: Sampler, options: dict[str, Any]) -> None:
             f"a {type(dataset).__name__} cannot be read by index, so its samples cannot be dealt "
             "alike on every rank count. Pass a map-style data set"
         )
-    count = sampler._settings()["n"]
+    count = settings_of(sampler)["n"]
     if hasattr(dataset, "__len__") and len(dataset) != count:
         raise HpcshardError(
             f"the data set has {len(dataset)} samples, but the sampler deals {count}. "

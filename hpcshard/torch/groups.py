@@ -12,10 +12,10 @@ from torch import nn
 from hpcshard.core.checks import listed
 from hpcshard.core.dtypes import DTYPES, wide
 from hpcshard.core.errors import HpcshardError
+from hpcshard.sharding.engine import Engine
 from hpcshard.sharding.layout import owned_segments
 from hpcshard.sharding.rules import SGD, Adam, AdamW, Rule
 from hpcshard.sharding.settings import Settings
-from hpcshard.sharding.state import TrainingState
 from hpcshard.torch.arrays import as_array
 
 ParamGroups = Sequence[Mapping[str, Any]]
@@ -84,10 +84,10 @@ def settings_of(
 
 
 def take_state(
-    torch_state: Mapping[Any, Mapping[str, Any]], parameters: Parameters, state: TrainingState
+    torch_state: Mapping[Any, Mapping[str, Any]], parameters: Parameters, engine: Engine
 ) -> None:
     """Replace this rank's slices of the moments, and the counts, with a serial optimizer's."""
-    tensors, slots = state.layout.tensors, state.settings.moments
+    tensors, slots = engine.layout.tensors, engine.settings.moments
     found = [{} if t.frozen else torch_state.get(parameters[t.name], {}) for t in tensors]
     found = [{key: value for key, value in f.items() if value is not None} for f in found]
     for tensor, entry in zip(tensors, found, strict=True):
@@ -97,16 +97,17 @@ def take_state(
                 f"the optimizer's state of {tensor.name!r} is {shapes}, but must be "
                 f"{dict.fromkeys(slots, tensor.shape)}. It belongs to another model or optimizer"
             )
-    for bucket in state.layout.updated_buckets:
+    for bucket in engine.layout.updated_buckets:
         for slot in slots:
             values = np.zeros(bucket.slice_length, DTYPES[wide(bucket.dtype)])
-            for part in owned_segments(bucket, state.weights.slice_index):
+            for part in owned_segments(bucket, engine.slice_index):
                 if found[part.tensor]:
                     piece = found[part.tensor][slot].reshape(-1).narrow(0, part.start, part.length)
                     values[part.offset : part.offset + part.length] = as_array(piece.cpu())
-            state.write(bucket, slot, values)
+            engine.write(bucket, slot, values)
     # SGD keeps no count. All that its formula asks is whether there was an update before.
-    state.updates[:] = [int(entry.get("step", 1)) if entry else 0 for entry in found]
+    updates = [int(entry.get("step", 1)) if entry else 0 for entry in found]
+    engine.restore(replace(engine.counters, updates=np.array(updates, np.int64)))
 
 
 def _group_numbers(groups: ParamGroups, parameters: Parameters) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""Hands each gradient to the accumulator as the backward pass makes it, and frees it."""
+"""Hands each gradient to the engine as the backward pass makes it, and frees it."""
 
 import contextlib
 import itertools
@@ -36,9 +36,9 @@ class Handover:
     def __init__(
         self, parameters: Mapping[str, nn.Parameter], engine: Engine, check: Callable[[], None]
     ) -> None:
-        self._parameters, self._accumulator = list(parameters.values()), engine.accumulator
-        self._device, self._check = engine.state.device, check
-        self._groups, self._has_warned = engine.state.groups, False
+        self._parameters, self._engine = list(parameters.values()), engine
+        self._device, self._check = engine.device, check
+        self._comms, self._has_warned = engine.comms, False
         self._outbox = Outbox(parameters, engine)
         self._placeholders = placeholders_for(self._parameters)
         self._watch = PassWatch(self._begin_pass, self._end_pass)
@@ -114,7 +114,7 @@ class Handover:
     def refuse(self, error: HpcshardError) -> None:
         """Raise on all replicas, also on those that have gone on to the step."""
         with self._dropping_step_on_error():
-            self._accumulator.refuse(error)
+            self._engine.refuse(error)
 
     def _after_gradient(self, parameter: nn.Parameter) -> None:
         if (gradient := parameter.grad) is None:
@@ -155,9 +155,9 @@ class Handover:
                 if parameter.grad is not None:
                     self._outbox.take(parameter, parameter.grad)
             self._outbox.flush()
-            self._accumulator.end()
+            self._engine.end_round()
             loss = None if self._loss is None else as_array(self._loss)
-            self._accumulator.record(self._weight, loss)
+            self._engine.record_microbatch(self._weight, loss)
         failure = self._outbox.failure
         self._reset_microbatch()
         self.has_microbatches = True
@@ -177,7 +177,7 @@ class Handover:
                 self._require(self._check)
                 self._warn_if_meshes_alternate()
             with self._dropping_step_on_error():
-                self._accumulator.begin(self._weight)
+                self._outbox.open(self._engine.begin_round(self._weight))
         self._is_open = True
 
     def _cover(self, with_placeholders: bool) -> None:
@@ -215,11 +215,11 @@ class Handover:
             )
 
     def _warn_if_meshes_alternate(self) -> None:
-        others = (h._groups for h in _hooked if h.has_microbatches and h._groups.replicas.size > 1)
-        is_risky = self._groups.replicas.size > 1 and any(o is not self._groups for o in others)
+        others = (h._comms for h in _hooked if h.has_microbatches and h._comms.replicas.size > 1)
+        is_risky = self._comms.replicas.size > 1 and any(o is not self._comms for o in others)
         if is_risky and not self._has_warned:
             self._has_warned = True
-            self._groups.everyone.warn(
+            self._comms.world.warn(
                 "two optimizers on different meshes are both in a step, which hangs as soon as "
                 "ranks have different numbers of microbatches. Pass one mesh to shard for both"
             )
@@ -229,7 +229,7 @@ class Handover:
         try:
             yield
         except HpcshardError:
-            self._accumulator.clear()
+            self._engine.discard_step()
             self.has_microbatches = True  # So that what is in `.grad` goes too.
             self.forget_step()
             raise

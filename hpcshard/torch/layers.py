@@ -11,7 +11,7 @@ from torch.autograd.graph import _engine_run_backward
 
 from hpcshard.core.dtypes import Array
 from hpcshard.core.errors import HpcshardError
-from hpcshard.core.layer import Activation, Context, Factory, Loss
+from hpcshard.pipeline.layer import Activation, Context, Factory, Loss, device_of, is_model_input
 from hpcshard.torch.arrays import as_array, as_array_on_same_stream, as_tensor, device_named, moved
 from hpcshard.torch.heap import GradientHeap, return_free_memory
 from hpcshard.torch.inventory import Inventory
@@ -85,7 +85,7 @@ class _ModuleLayer:
         if not self._has_run:
             self._has_run = True
             if self._device is None:  # It has no weights.
-                self._place(device_named(context._device))
+                self._place(device_named(device_of(context)))
             return_free_memory()
         assert self._device is not None
         with _in_turn(self._device):
@@ -103,7 +103,7 @@ class _ModuleLayer:
                     f"tensors, but returned a {type(y).__name__}. Wrap it in a module that does"
                 )
             arrays = [as_array_on_same_stream(output.contiguous().detach()) for output in outputs]
-        if x is context._model_input:
+        if is_model_input(context, x):
             leaves = [leaf.detach() for leaf in leaves]
         origins = [tensor.device for tensor in given]
         return _shaped_like(y, arrays), (isinstance(x, tuple), origins, leaves, outputs)

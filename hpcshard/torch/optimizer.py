@@ -10,13 +10,15 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from hpcshard.comm.mesh import Groups, Mesh, groups_of
+from hpcshard.comm.mesh import Mesh, comms_of
+from hpcshard.comm.process_groups import ProcessGroups
 from hpcshard.comm.runtime import require_calls_from_any_thread
 from hpcshard.core.checks import listed, non_negative
 from hpcshard.core.errors import HpcshardError
 from hpcshard.sharding.engine import Engine, StepResult
 from hpcshard.sharding.rules import Rule
-from hpcshard.sharding.state import Attachment
+from hpcshard.sharding.state import Stateful
+from hpcshard.sharding.tuning import make_engine
 from hpcshard.torch.arrays import on_current_stream, wait_for_torch
 from hpcshard.torch.buffers import BufferSharer, attach_buffers
 from hpcshard.torch.cautions import Cautions
@@ -38,33 +40,33 @@ def shard(
     ShardedOptimizer, except for `ties`, `groups` and `frozen`, which torch's objects already say.
     """
     mesh = default_mesh() if mesh is None else mesh
-    groups = groups_of(mesh)
-    groups.meet("hpcshard.torch.shard()")
-    with groups.everyone.failing_together():
+    comms = comms_of(mesh)
+    comms.check_same_collective("hpcshard.torch.shard()")
+    with comms.world.failing_together():
         if isinstance(optimizer, TorchOptimizer):
             raise HpcshardError("this optimizer is sharded already. Call shard once for each")
         inventory, kind = Inventory(model), kind_of(optimizer)
         settings = settings_of(kind, optimizer.param_groups, inventory.parameters, options)
-        _check_mesh(groups, inventory.device)
-        _check_threads(groups, inventory.device)
+        _check_mesh(comms, inventory.device)
+        _check_threads(comms, inventory.device)
     kinds = {f"buffer {n!r}": (b.dtype, tuple(b.shape)) for n, b in inventory.buffers().items()}
-    groups.everyone.require_same("the model's buffers", kinds)
+    comms.world.require_same("the model's buffers", kinds)
     if inventory.unsaved:
-        groups.everyone.warn(
+        comms.world.warn(
             f"{listed(inventory.unsaved)} of the model's state_dict are neither parameters nor "
             "buffers, so they are not synchronized or saved. Keep them in run.extra"
         )
 
-    cautions = Cautions(model, groups.everyone.warn)
-    engine = Engine(inventory.arrays(), settings, groups)
-    with groups.everyone.failing_together():
+    cautions = Cautions(model, comms.world.warn)
+    engine = make_engine(inventory.arrays(), settings, comms)
+    with comms.world.failing_together():
         if any(optimizer.state.values()):
-            take_state(optimizer.state, inventory.parameters, engine.state)
-    updates = engine.state.updates.tolist()
-    groups.everyone.require_same("the optimizer's state", {"the list of step counts": updates})
-    engine.state.device.synchronize()  # The old weights are about to be freed.
+            take_state(optimizer.state, inventory.parameters, engine)
+    updates = engine.counters.updates.tolist()
+    comms.world.require_same("the optimizer's state", {"the list of step counts": updates})
+    engine.device.synchronize()  # The old weights are about to be freed.
     Handover.release(inventory.parameters)
-    inventory.adopt(engine.state.weights.params)
+    inventory.adopt(engine.params)
     optimizer.state.clear()
     if inventory.device.type == "cuda":
         torch.cuda.empty_cache()  # CuPy cannot use the memory that the old weights leave there.
@@ -90,17 +92,14 @@ class TorchOptimizer(Optimizer):
     ) -> None:
         self.mesh, self._cautions = mesh, cautions
         self._engine, self._inventory, self._kind = engine, inventory, kind
-        state = engine.state
-        self._terms = Terms(inventory, self.param_groups, state.settings)
+        self._terms = Terms(inventory, self.param_groups, engine.settings)
         self._handover = Handover(self._terms.trained, engine, self._terms.check_backward)
-        self._schedule = ScheduleKeeper(self, state.groups.everyone.warn)
-        state.attachments["torch"] = _attachment(
-            inventory, self._schedule, self._handover, cautions
-        )
-        state.aliases.update(inventory.aliases)
-        if state.device.kind == "cuda":
-            state.weights.wait_for_users = functools.partial(wait_for_torch, state.device)
-        attach_buffers(inventory, state)
+        self._schedule = ScheduleKeeper(self, engine.comms.world.warn)
+        engine.stateful["torch"] = _stateful(inventory, self._schedule, self._handover, cautions)
+        engine.aliases.update(inventory.aliases)
+        if engine.device.kind == "cuda":
+            engine.framework_waits.append(functools.partial(wait_for_torch, engine.device))
+        attach_buffers(inventory, engine)
         self._buffers = BufferSharer(inventory, engine)
         self._buffers.share()
 
@@ -112,12 +111,12 @@ class TorchOptimizer(Optimizer):
     def loss_scale(self) -> float:
         """The factor that this step's losses must carry. `backward` applies it."""
         self._terms.knows_scale = True
-        return self._engine.state.scaler.value
+        return self._engine.counters.loss_scale
 
     @property
     def steps_taken(self) -> int:
         """The number of steps so far, skipped ones and those before a `load` included."""
-        return self._engine.state.step
+        return self._engine.steps_taken
 
     def backward(
         self, loss: Tensor, *, weight: SupportsFloat | None = None, **options: Any
@@ -172,10 +171,9 @@ class TorchOptimizer(Optimizer):
 
     def digest(self) -> str:
         """A hex digest of the parameters that does not depend on the rank count. Collective."""
-        weights, everyone = self._engine.state.weights, self._engine.state.groups.everyone
-        with on_current_stream(self._engine.state.device):
-            digest = weights.digest()
-        with everyone.failing_together():
+        with on_current_stream(self._engine.device):
+            digest = self._engine.digest()
+        with self._engine.comms.world.failing_together():
             self._inventory.check()
         return digest
 
@@ -189,8 +187,8 @@ class TorchOptimizer(Optimizer):
                 raise HpcshardError("this state_dict belongs to another kind of optimizer")
             super().load_state_dict(state_dict)
             rules_of(self._kind, self.param_groups)
-            with on_current_stream(self._engine.state.device):
-                take_state(self.state, self._inventory.parameters, self._engine.state)
+            with on_current_stream(self._engine.device):
+                take_state(self.state, self._inventory.parameters, self._engine)
         except HpcshardError:
             self.param_groups = groups
             raise
@@ -221,12 +219,12 @@ class TorchOptimizer(Optimizer):
             self._terms.check_step(self.param_groups, rules)
         except HpcshardError as error:
             handover.refuse(error)
-        updates = engine.state.updates.copy()
+        updates = engine.counters.updates
         try:
-            with on_current_stream(self._engine.state.device):
+            with on_current_stream(self._engine.device):
                 result = engine.step(rules)
         except HpcshardError:
-            engine.accumulator.clear()
+            engine.discard_step()
             raise
         finally:
             handover.forget_step()
@@ -236,7 +234,7 @@ class TorchOptimizer(Optimizer):
         if result.step == 1:  # Now, rather than hours later at the first save.
             self._cautions.check_buffers()
         if not result.skipped:
-            self._cautions.check_updates(updates, engine.state.updates)
+            self._cautions.check_updates(updates, engine.counters.updates)
         return result
 
 
@@ -255,9 +253,9 @@ def _step_for_schedulers(optimizer: TorchOptimizer, *args: Any, **kwargs: Any) -
 vars(_step_for_schedulers)["_wrapped_by_lr_sched"] = True
 
 
-def _attachment(
+def _stateful(
     inventory: Inventory, schedule: ScheduleKeeper, handover: Handover, cautions: Cautions
-) -> Attachment:
+) -> Stateful:
     def dump() -> dict[str, Any]:
         inventory.check()
         cautions.check_buffers()
@@ -267,18 +265,18 @@ def _attachment(
         schedule.restore(saved)
         handover.forget_step()
 
-    return Attachment(dump, restore)
+    return Stateful(dump, restore)
 
 
-def _check_mesh(groups: Groups, device: torch.device) -> None:
-    if groups.grid.pipeline > 1:
+def _check_mesh(comms: ProcessGroups, device: torch.device) -> None:
+    if comms.grid.pipeline > 1:
         raise HpcshardError(
-            f"shard keeps the whole model on every rank, but the mesh has {groups.grid.pipeline} "
+            f"shard keeps the whole model on every rank, but the mesh has {comms.grid.pipeline} "
             "pipeline stages. Use hpcshard.Pipeline with hpcshard.torch.layer"
         )
-    if groups.device is not None and groups.device.name != str(device):
+    if comms.device is not None and comms.device.name != str(device):
         raise HpcshardError(
-            f"the model is on {device}, but this rank's device is {groups.device.name}. "
+            f"the model is on {device}, but this rank's device is {comms.device.name}. "
             "Make the mesh, then call model.to(device), then shard"
         )
     if device.type == "cuda" and device.index != (current := torch.cuda.current_device()):
@@ -288,9 +286,9 @@ def _check_mesh(groups: Groups, device: torch.device) -> None:
         )
 
 
-def _check_threads(groups: Groups, device: torch.device) -> None:
+def _check_threads(comms: ProcessGroups, device: torch.device) -> None:
     has_own_thread = device.type == "cuda" and torch.autograd.is_multithreading_enabled()
-    if has_own_thread and groups.replicas.size > 1:
+    if has_own_thread and comms.replicas.size > 1:
         require_calls_from_any_thread(
             "gradients are sent from autograd's own thread, unless "
             "torch.autograd.set_multithreading_enabled(False) comes before shard"

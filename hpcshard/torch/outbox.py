@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from hpcshard.core.errors import HpcshardError
 from hpcshard.device.interface import BLOCK
+from hpcshard.sharding.bucketer import GradBucketer
 from hpcshard.sharding.engine import Engine
 from hpcshard.sharding.layout import Layout
 from hpcshard.torch.arrays import as_array, as_array_on_same_stream, on_current_stream
@@ -28,9 +29,9 @@ class Outbox:
     """
 
     def __init__(self, parameters: Mapping[str, nn.Parameter], engine: Engine) -> None:
-        self._accumulator, self._device = engine.accumulator, engine.state.device
+        self._device = engine.device
         self._heap = None if self._device.asynchronous else GradientHeap(parameters.values())
-        self._layout = layout = engine.state.layout
+        self._layout = layout = engine.layout
         self._names = {id(parameter): name for name, parameter in parameters.items()}
         self._slots: dict[int, int] = {}
         """By parameter. Neighbours in a bucket have consecutive slots."""
@@ -45,6 +46,9 @@ class Outbox:
             self._tensors.append(-1)  # An unused slot keeps runs apart.
             self._paddings.append(self._paddings[-1])
         self.clear()
+
+    def open(self, bucketer: GradBucketer) -> None:
+        self._bucketer = bucketer
 
     def clear(self) -> None:
         self._taken: set[int] = set()
@@ -90,7 +94,7 @@ class Outbox:
         except RuntimeError:
             packed = None
         if packed is not None and packed.dtype == pieces[-1].dtype:
-            self._accumulator.put_packed(self._tensors[span], as_array(packed))
+            self._bucketer.put_packed(self._tensors[span], as_array(packed))
         else:  # One of them is sparse or of another dtype. This finds out which.
             for index, gradient in zip(self._tensors[span], gradients, strict=True):
                 self._put(self._layout.tensors[index].name, gradient)
@@ -102,9 +106,9 @@ class Outbox:
                     f"the gradient of {name!r} is sparse. Compute it with sparse=False"
                 )
             if self._device.asynchronous:
-                self._accumulator.put(name, as_array_on_same_stream(gradient), borrowed=False)
+                self._bucketer.put(name, as_array_on_same_stream(gradient), borrowed=False)
             else:
-                self._accumulator.put(name, as_array(gradient), borrowed=True)
+                self._bucketer.put(name, as_array(gradient), borrowed=True)
         except HpcshardError as error:
             self.failure = self.failure or error
 

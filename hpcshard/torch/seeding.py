@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from hpcshard.core.errors import HpcshardError, log
-from hpcshard.core.microbatch import Microbatch
 from hpcshard.device.binding import current_gpu
+from hpcshard.sharding.assignment import Microbatch, stream_of
 
 MODEL, DATA = range(2)
 T = TypeVar("T")
@@ -31,7 +31,7 @@ def seeded(microbatch: Microbatch) -> contextlib.AbstractContextManager[None]:
 @contextlib.contextmanager
 def seeded_for(purpose: int, microbatch: Microbatch) -> Iterator[None]:
     # The key is longer than those of `microbatch.rng` and of a pipeline's layers.
-    rng = microbatch._stream(0, purpose)
+    rng = stream_of(microbatch, 0, purpose)
     numpy_state, python_state = np.random.get_state(), random.getstate()
     try:
         np.random.seed(rng.integers(1 << 32, size=2))

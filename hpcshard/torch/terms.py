@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from hpcshard.core.checks import listed
 from hpcshard.core.errors import HpcshardError
-from hpcshard.sharding.rules import Rule
+from hpcshard.sharding.rules import Rule, moments_of
 from hpcshard.sharding.settings import Settings
 from hpcshard.torch.groups import ParamGroups
 from hpcshard.torch.inventory import Inventory
@@ -42,7 +42,7 @@ class Terms:
                 "the optimizer's groups hold other parameters than at sharding. "
                 "Shard a new optimizer for the same model instead"
             )
-        if not self._settings.moments and any(rule._moments() for rule in rules):
+        if not self._settings.moments and moments_of(rules):
             raise HpcshardError(
                 "SGD had momentum=0 at sharding, and so got no momentum buffer. Give it a "
                 "momentum, or make the scheduler that sets one before shard"

@@ -13,8 +13,8 @@ from hpcshard.checkpoint.run_folder import RunFolder
 from hpcshard.checkpoint.values import encode
 from hpcshard.core.dtypes import HostArray
 from hpcshard.core.errors import HpcshardError
-from hpcshard.sharding.engine import Trainable, engine_of
-from hpcshard.sharding.state import WEIGHT, TrainingState
+from hpcshard.sharding.engine import Engine, Trainable, engine_of
+from hpcshard.sharding.state import WEIGHT
 
 
 class Changes:
@@ -22,37 +22,37 @@ class Changes:
 
     def __init__(self, opt: Trainable, folder: RunFolder, path: Path) -> None:
         self._opt, self._folder, self._path = opt, folder, path
-        self._state = engine_of(opt).state
-        self._everyone = self._state.groups.everyone
+        self._engine = engine_of(opt)
+        self._world = self._engine.comms.world
 
     def note_saved(self, extra_hash: bytes, *, hash_weights: bool) -> None:
         """Weights that were not hashed count as edited."""
         self._extra = extra_hash
-        self._weights = _weights_hash(self._state) if hash_weights else None
+        self._weights = _weights_hash(self._engine) if hash_weights else None
         self._saved_at = time.monotonic()
 
     def are_older_than(self, seconds: float) -> bool:
         """Whether the last save is. One clock decides, so that all ranks agree."""
-        return self._everyone.broadcast(time.monotonic() - self._saved_at >= seconds)
+        return self._world.broadcast(time.monotonic() - self._saved_at >= seconds)
 
     def exist(self, extra: Any, *, edits_possible: bool) -> bool:
-        if self._folder.saved_step != self._state.step:
+        if self._folder.saved_step != self._engine.steps_taken:
             return True
         if not edits_possible:
             return False
         differs = self.checked_hash(extra) != self._extra
-        differs |= _weights_hash(self._state) != self._weights
-        return self._everyone.first_rank_with(differs) is not None
+        differs |= _weights_hash(self._engine) != self._weights
+        return self._world.first_rank_with(differs) is not None
 
     def checked_hash(self, extra: Any) -> bytes:
         """If `extra` cannot be saved, this saves the training so far without it, and raises."""
         try:
-            with self._everyone.failing_together():
-                return _extra_hash(extra if self._everyone.rank == 0 else {})
+            with self._world.failing_together():
+                return _extra_hash(extra if self._world.rank == 0 else {})
         except HpcshardError as error:
-            if self._state.step in (0, self._folder.saved_step):
+            if self._engine.steps_taken in (0, self._folder.saved_step):
                 raise
-            rescue = self._path / f"without-extra-{self._state.step}"
+            rescue = self._path / f"without-extra-{self._engine.steps_taken}"
             save(rescue, self._opt)
             raise HpcshardError(f"{error}. All but run.extra was saved in {rescue}") from None
 
@@ -68,9 +68,9 @@ def _extra_hash(extra: Any) -> bytes:
     return xxhash.xxh3_128_digest(json.dumps(encode("run.extra", extra, describe)).encode())
 
 
-def _weights_hash(state: TrainingState) -> bytes:
+def _weights_hash(engine: Engine) -> bytes:
     """Of the slices that this rank would write."""
     hasher = xxhash.xxh3_128()
-    for bucket in state.layout.stored_buckets:
-        hasher.update(state.read(bucket, WEIGHT).view(np.uint8).data)
+    for bucket in engine.layout.stored_buckets:
+        hasher.update(engine.read(bucket, WEIGHT).view(np.uint8).data)
     return hasher.digest()

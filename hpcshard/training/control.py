@@ -8,7 +8,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from hpcshard.comm.mesh import Groups
+from hpcshard.comm.process_groups import ProcessGroups
 from hpcshard.core.checks import positive
 from hpcshard.core.errors import HpcshardError
 from hpcshard.core.records import HANG_TIMEOUT_VARIABLE, Wish
@@ -25,12 +25,12 @@ class JobControl:
     def __init__(
         self,
         folder: Path,
-        groups: Groups,
+        comms: ProcessGroups,
         *,
         stop_signals: Sequence[int | str],
         hang_timeout: float | None,
     ) -> None:
-        self._folder, self._everyone = folder, groups.everyone
+        self._folder, self._world = folder, comms.world
         self._signals = StopSignals(stop_signals)
         self._hang_timeout = _checked_timeout(hang_timeout)
         self._reporter: Reporter | None = None
@@ -46,20 +46,20 @@ class JobControl:
         self._signals.listen()
 
     def start(self, step: int) -> None:
-        everyone, self._first_step = self._everyone, step
+        world, self._first_step = self._world, step
         self._wanted = self._granted = None
-        timeout = everyone.broadcast(self._hang_timeout)
-        reporter = Reporter(self._folder, step, everyone.size, timeout)
-        if everyone.rank == 0:
+        timeout = world.broadcast(self._hang_timeout)
+        reporter = Reporter(self._folder, step, world.size, timeout)
+        if world.rank == 0:
             reporter.begin()
             self._reporter, self._deadline = reporter, Deadline()
         if timeout is not None:
-            hosts = dict(everyone.allgather((everyone.job_rank, socket.gethostname())))
-            launch = everyone.broadcast(f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
+            hosts = dict(world.allgather((world.job_rank, socket.gethostname())))
+            launch = world.broadcast(f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
             self._watchdog = Watchdog(
                 timeout,
                 self._folder / "hangs" / launch,
-                everyone.job_rank,
+                world.job_rank,
                 [host for _, host in sorted(hosts.items())],
                 on_tick=reporter.beat if self._reporter else lambda: None,
                 on_hang=functools.partial(reporter.end, "hung"),  # Rank 0 may be the frozen one.
@@ -82,23 +82,23 @@ class JobControl:
             if self._deadline.is_near(save_seconds):
                 reason = "the allocation's time limit is near"
         if number := self._signals.received:
-            reason = f"{signal.Signals(number).name} on rank {self._everyone.job_rank}"
+            reason = f"{signal.Signals(number).name} on rank {self._world.job_rank}"
         # Every launch takes a step first, so that no sequence of wishes can hold the run up.
         is_wishing = self._wanted is not None and step > self._first_step
-        has_news = self._everyone.first_rank_with(reason is not None or is_wishing) is not None
+        has_news = self._world.first_rank_with(reason is not None or is_wishing) is not None
         if self._watchdog:  # After the collective, so that all ranks' watchdogs fire together.
             self._watchdog.beat(step)
         if not has_news:
             return None
-        if (asker := self._everyone.first_rank_with(reason is not None)) is not None:
-            return self._everyone.broadcast(reason, asker)
+        if (asker := self._world.first_rank_with(reason is not None)) is not None:
+            return self._world.broadcast(reason, asker)
         return self._settle_wish()
 
     def _settle_wish(self) -> str | None:
         """Rank 0 judges the lowest rank's wish. Returns a reason to stop if it is granted."""
-        everyone, wanted = self._everyone, self._wanted
+        world, wanted = self._world, self._wanted
         self._wanted = None
-        wish = everyone.broadcast(wanted, everyone.first_rank_with(wanted is not None) or 0)
+        wish = world.broadcast(wanted, world.first_rank_with(wanted is not None) or 0)
         reason = None
         if self._reporter:
             try:
@@ -108,9 +108,9 @@ class JobControl:
                     self._granted, reason = wish, f"it asked to be relaunched on {described(wish)}"
             except HpcshardError as error:
                 if str(error) != self._last_refusal:
-                    everyone.warn(f"the run goes on without a relaunch: {error}")
+                    world.warn(f"the run goes on without a relaunch: {error}")
                 self._last_refusal = str(error)
-        return everyone.broadcast(reason)
+        return world.broadcast(reason)
 
     def finish(self, step: int, reason: str | None) -> None:
         """Record why the run ends, before any rank exits and the launcher kills the rest."""
@@ -121,7 +121,7 @@ class JobControl:
             self._reporter.end(state, step, reason, self._granted)
         if reason is not None:
             self._signals.ignore_until_exit()
-        self._everyone.barrier()
+        self._world.barrier()
 
     def close(self) -> None:
         for part in (self._watchdog, self._deadline, self._reporter):

@@ -20,8 +20,8 @@ class Journal:
 
     def __init__(self, folder: Path, engine: Engine, *, progress: bool, traced: range) -> None:
         self._folder, self._engine, self._traced = folder, engine, traced
-        self._state, self._everyone = engine.state, engine.state.groups.everyone
-        self._speaks = progress and self._everyone.rank == 0
+        self._world = engine.comms.world
+        self._speaks = progress and self._world.rank == 0
         self._metrics: MetricsFile | None = None
         self._record: LaunchFile | None = None
         self._progress: Progress | None = None
@@ -30,22 +30,22 @@ class Journal:
 
     def open(self, sampler: Sampler | None) -> None:
         """The clock's last lap must have been just before the resume."""
-        step, clock, groups = self._state.step, self._engine.clock, self._state.groups
-        with self._everyone.failing_together():
+        step, clock, comms = self._engine.steps_taken, self._engine.clock, self._engine.comms
+        with self._world.failing_together():
             self._load_kernels()
-            if self._everyone.rank == 0:
+            if self._world.rank == 0:
                 self._metrics = MetricsFile(self._folder, step)
-        self._timing = Timing(groups, clock, sampler)
+        self._timing = Timing(comms, clock, sampler)
         resume_seconds, now = sum(clock.lap()), round(time.time(), 3)
         if self._traced:
-            self._trace = Trace(self._folder, self._everyone.job_rank, clock, self._traced)
+            self._trace = Trace(self._folder, self._world.job_rank, clock, self._traced)
             self._trace.begin_step(step)
         if self._metrics:
             launch = Launch(
-                ranks=self._everyone.size,
+                ranks=self._world.size,
                 nodes=len({seat.host for seat in self._timing.seats}),
-                mesh={axis: getattr(groups.grid, axis) for axis in AXES},
-                auto=None if groups.choice is None else dict(groups.choice),
+                mesh={axis: getattr(comms.grid, axis) for axis in AXES},
+                auto=None if comms.choice is None else dict(comms.choice),
                 batch=sampler._batch if sampler else None,
                 first_step=step,
                 began=now,
@@ -62,8 +62,8 @@ class Journal:
             announce(text)
 
     def begin_loop(self, total: int) -> None:
-        if self._speaks and self._state.step < total:
-            self._progress = start_progress(self._state.step, total)
+        if self._speaks and self._engine.steps_taken < total:
+            self._progress = start_progress(self._engine.steps_taken, total)
 
     def end_loop(self) -> None:
         if self._progress:
@@ -88,13 +88,13 @@ class Journal:
     def end_step(self) -> None:
         seconds, now = self._engine.clock.lap(), round(time.time(), 3)
         if self._trace:
-            self._trace.begin_step(self._state.step)
+            self._trace.begin_step(self._engine.steps_taken)
         split = self._timing.end_step(seconds)
         if self._record:
-            self._record.launch.step = self._state.step
+            self._record.launch.step = self._engine.steps_taken
             self._record.launch.time = now
             self._logged = self._line(now) | {SPLIT: split} | self._logged
-        self.flush(self._state.step)
+        self.flush(self._engine.steps_taken)
         if self._timing.is_due:
             self._update_record()
 
@@ -120,8 +120,8 @@ class Journal:
 
     def _load_kernels(self) -> None:
         """A cost of starting, which the first step would pass off as seconds of `reduce`."""
-        for dtype in {bucket.dtype for bucket in self._state.layout.reduced_buckets}:
-            for device in (self._state.device, self._state.home):
+        for dtype in {bucket.dtype for bucket in self._engine.layout.reduced_buckets}:
+            for device in (self._engine.device, self._engine.optimizer_device):
                 device.load_kernels(dtype)
 
     def _line(self, now: float) -> dict[str, Any]:
@@ -132,8 +132,8 @@ class Journal:
             self._progress.show(result.step, shown | self._logged)
         return {name: as_json(name, value) for name, value in shown.items()} | {
             "skipped": result.skipped,
-            "loss_scale": as_json("loss_scale", self._state.scaler.value),
-            "ranks": self._everyone.size,
+            "loss_scale": as_json("loss_scale", self._engine.counters.loss_scale),
+            "ranks": self._world.size,
             "seconds": round(time.monotonic() - self._begun_at, 6),
             "time": now,
         }

@@ -6,12 +6,12 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from hpcshard.comm.link_speeds import Speed, measure_links
+from hpcshard.comm.diagnostics import Speed, measure_links
 from hpcshard.comm.mesh import Members
 from hpcshard.comm.transport import transport_for
 from hpcshard.core.checks import counted
 from hpcshard.core.errors import HpcshardError
-from hpcshard.device.gauge import Reading, gauge, release_cache
+from hpcshard.device.benchmark import Reading, measure_device, release_cache
 from hpcshard.device.select import bind_device
 from hpcshard.planning.cluster import Cluster, Device, Link, Machine
 
@@ -33,7 +33,7 @@ def measured_cluster(members: Members, nodes: Nodes) -> Cluster | None:
     group = members.group
     device = members.device or bind_device("cpu", members.local_rank)
     with group.failing_together():  # All ranks at once, as they share a node in training.
-        reading = gauge(device)
+        reading = measure_device(device)
     speeds = measure_links(group, list(nodes.values()), device, transport_for(device, group))
     release_cache(device)
     found = group.gather((reading, speeds))

@@ -14,7 +14,7 @@ from hpcshard.sharding.engine import Trainable, engine_of
 from hpcshard.training.changes import Changes
 from hpcshard.training.control import JobControl
 from hpcshard.training.journal import Journal
-from hpcshard.training.sampler import Sampler
+from hpcshard.training.sampler import Sampler, settings_of
 from hpcshard.training.trace import traced_steps
 
 
@@ -55,12 +55,12 @@ class Run:
         trace: bool | range = False,
     ) -> None:
         self._opt, self._engine = opt, engine_of(opt)
-        self._state, self._clock = self._engine.state, self._engine.clock
-        self._everyone = self._state.groups.everyone
-        self._state.groups.meet("hpcshard.Run()")
-        self._dir = agreed_path(self._everyone, "dir", dir)
+        self._clock = self._engine.clock
+        self._world = self._engine.comms.world
+        self._engine.comms.check_same_collective("hpcshard.Run()")
+        self._dir = agreed_path(self._world, "dir", dir)
         saving = {"keep": keep, "keep_every": keep_every, "save_every": save_every}
-        with self._everyone.failing_together():
+        with self._world.failing_together():
             if not isinstance(sampler, Sampler | None):
                 raise HpcshardError(f"sampler must be an hpcshard.Sampler, not {sampler!r}")
             for name, value in saving.items():
@@ -70,17 +70,17 @@ class Run:
                 positive("save_minutes", save_minutes)
             traced = traced_steps(trace)
             self._control = JobControl(
-                self._dir, self._state.groups, stop_signals=stop_signals, hang_timeout=hang_timeout
+                self._dir, self._engine.comms, stop_signals=stop_signals, hang_timeout=hang_timeout
             )
         others = {"save_minutes": save_minutes, "async_save": async_save}
-        self._everyone.require_same("the run's settings", saving | others)
+        self._world.require_same("the run's settings", saving | others)
         self._folder = RunFolder(
             self._dir,
             self._engine,
             keep=keep,
             keep_every=keep_every,
             asynchronous=async_save and bool(save_every or save_minutes),
-            sampler=sampler._settings() if sampler else None,
+            sampler=settings_of(sampler) if sampler else None,
         )
         self._sampler, self._save_every, self._save_minutes = sampler, save_every, save_minutes
         self._changes = Changes(opt, self._folder, self._dir)
@@ -105,13 +105,13 @@ class Run:
                 self.extra.update(restored)
             resources.callback(self._journal.close)
             self._journal.open(self._sampler)
-            self._control.start(self._state.step)
-            self._reached = self._entered_at = self._state.step
+            self._control.start(self._engine.steps_taken)
+            self._reached = self._entered_at = self._engine.steps_taken
             self._changes.note_saved(self._changes.checked_hash(self.extra), hash_weights=True)
             self._resources = resources.pop_all()
         verb = "starting" if restored is None else "resuming"
-        ranks = counted(self._everyone.size, "rank")
-        self._journal.say(f"{verb} {self._dir} at step {self._state.step} on {ranks}")
+        ranks = counted(self._world.size, "rank")
+        self._journal.say(f"{verb} {self._dir} at step {self._engine.steps_taken} on {ranks}")
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -126,10 +126,10 @@ class Run:
         """Yield the steps from where the run stands up to `total`. Each needs one `opt.step()`."""
         self._require_open()
         self._end_step(leaving=True)  # An earlier loop may have ended in a break.
-        self._state.groups.meet("run.steps()")
-        with self._everyone.failing_together():
+        self._engine.comms.check_same_collective("run.steps()")
+        with self._world.failing_together():
             total = whole_number("the number of steps", total, minimum=0)
-        self._everyone.require_same("run.steps()", {"the number of steps": total})
+        self._world.require_same("run.steps()", {"the number of steps": total})
         return self._steps(total)
 
     def log(self, **values: Any) -> None:
@@ -137,7 +137,7 @@ class Run:
         self._require_open()
         self._journal.add(values)
         if self._begun is None:
-            self._journal.flush(max(self._state.step, self._reached))
+            self._journal.flush(max(self._engine.steps_taken, self._reached))
 
     def relaunch(self, ranks: int | Mapping[str, int]) -> None:
         """Before the next step, save and come back on so many ranks, or on `{host: ranks}`.
@@ -150,30 +150,30 @@ class Run:
 
     def _steps(self, total: int) -> Iterator[int]:
         self._require_no_rollback(self._reached)
-        if self._state.step == 0:
-            self._state.weights.digest()  # Raises if only some ranks initialized the weights.
+        if self._engine.steps_taken == 0:
+            self._engine.digest()  # Raises if only some ranks initialized the weights.
         self._journal.begin_loop(total)
-        while self._state.step < total:
+        while self._engine.steps_taken < total:
             self._require_open()
             with self._clock.reduce:
                 reason = self._control.stop_reason(
-                    self._state.step,
+                    self._engine.steps_taken,
                     saved_step=self._folder.saved_step,
                     save_seconds=self._folder.save_seconds,
                 )
             if reason is not None:
                 self._finish(reason)
                 raise PlannedExit(STOPPED_EARLY)
-            self._begun = self._state.step
+            self._begun = self._engine.steps_taken
             self._journal.begin_step()
             yield self._begun
             self._end_step(leaving=False)
             with self._clock.reduce:
                 self._folder.poll()
-                if self._state.step == self._entered_at + 1:
+                if self._engine.steps_taken == self._entered_at + 1:
                     # Now, and not first at a save that is hours away.
                     self._changes.checked_hash(self.extra)
-                is_due = self._state.step < total and self._save_is_due()
+                is_due = self._engine.steps_taken < total and self._save_is_due()
             if is_due:
                 self._save(wait=False)
         self._journal.end_loop()
@@ -182,32 +182,32 @@ class Run:
     def _end_step(self, *, leaving: bool) -> None:
         """Check and log the step that the body took, if any."""
         begun, self._begun = self._begun, None
-        taken = 0 if begun is None else self._state.step - begun
+        taken = 0 if begun is None else self._engine.steps_taken - begun
         if begun is not None:
             if not leaving:
                 self._require_no_rollback(begun)
             if taken == 1:
-                self._reached = self._state.step
+                self._reached = self._engine.steps_taken
                 self._check_microbatches()
             elif taken <= 0 and leaving:
-                self._engine.accumulator.give_up_step()
+                self._engine.leave_step()
             else:
                 raise HpcshardError(
                     f"the loop called opt.step() {taken} times in step {begun}, but must call it "
                     "once. Accumulate all of a step's microbatches, then step"
                 )
         with self._clock.reduce:  # Here the others wait for a rank that is slow after its step.
-            self._state.groups.meet(
+            self._engine.comms.check_same_collective(
                 "the way out of the run's loop" if leaving else "the run's next step"
             )
         if taken == 1:
             self._journal.end_step()
         if leaving:
-            self._journal.flush(max(self._state.step, self._reached))
+            self._journal.flush(max(self._engine.steps_taken, self._reached))
             self._journal.end_loop()
 
     def _save_is_due(self) -> bool:
-        if self._save_every and self._state.step % self._save_every == 0:
+        if self._save_every and self._engine.steps_taken % self._save_every == 0:
             return True
         minutes = self._save_minutes
         return minutes is not None and self._changes.are_older_than(60 * minutes)
@@ -216,8 +216,8 @@ class Run:
         made = self._engine.last_microbatches
         if self._sampler and self._sampler._count not in made:
             raise HpcshardError(
-                f"step {self._state.step - 1} took {made[-1]} microbatches over all ranks, but the "
-                f"sampler deals {self._sampler._count}. Accumulate once for each item of "
+                f"step {self._engine.steps_taken - 1} took {made[-1]} microbatches over all ranks, "
+                f"but the sampler deals {self._sampler._count}. Accumulate once for each item of "
                 "sampler.at(step); to skip one, give it a weight of 0"
             )
 
@@ -230,7 +230,9 @@ class Run:
             self._changes.note_saved(extra_hash, hash_weights=wait)
 
     def _save_changes(self, *, edits_possible: bool = True) -> None:
-        if self._state.step < self._reached:  # An older checkpoint was loaded, to evaluate it.
+        if (
+            self._engine.steps_taken < self._reached
+        ):  # An older checkpoint was loaded, to evaluate it.
             return
         with self._clock.checkpoint:
             if self._changes.exist(self.extra, edits_possible=edits_possible):
@@ -243,15 +245,15 @@ class Run:
             self._folder.close()
         self._journal.finish(reason)
         if reason is not None:
-            self._journal.say(f"saved step {self._state.step} and stopped: {reason}")
-        self._control.finish(self._state.step, reason)
+            self._journal.say(f"saved step {self._engine.steps_taken} and stopped: {reason}")
+        self._control.finish(self._engine.steps_taken, reason)
 
     def _require_no_rollback(self, reached: int) -> None:
-        if self._state.step < reached:
+        if self._engine.steps_taken < reached:
             raise HpcshardError(
-                f"step {self._state.step} was loaded into a run that has reached step {reached}, "
-                "but a run only goes forward. Branch off in a new run folder, or take only the "
-                "weights with hpcshard.load_weights"
+                f"step {self._engine.steps_taken} was loaded into a run that has reached step "
+                f"{reached}, but a run only goes forward. Branch off in a new run folder, or take "
+                "only the weights with hpcshard.load_weights"
             )
 
     def _require_open(self) -> None:

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from hpcshard.comm.mesh import Mesh, groups_of
+from hpcshard.comm.mesh import Mesh, comms_of
 from hpcshard.core.checks import whole_number
 from hpcshard.core.errors import HpcshardError
-from hpcshard.core.microbatch import Microbatch
+from hpcshard.sharding.assignment import Assignment, Microbatch
 from hpcshard.training.shuffle import MAX_SAMPLES, shuffled
 
 
@@ -17,9 +17,9 @@ class Sampler:
     """
 
     def __init__(self, n: int, mesh: Mesh, *, batch: int, microbatch: int, seed: int = 0) -> None:
-        groups = groups_of(mesh)
-        groups.meet("hpcshard.Sampler()")
-        with groups.everyone.failing_together():
+        comms = comms_of(mesh)
+        comms.check_same_collective("hpcshard.Sampler()")
+        with comms.world.failing_together():
             self._n = whole_number("n, the number of samples,", n)
             self._batch = whole_number("batch", batch)
             self._microbatch = whole_number("microbatch", microbatch)
@@ -31,12 +31,12 @@ class Sampler:
                     f"microbatch={microbatch} is larger than batch={batch}. "
                     "batch counts the samples of a step over all ranks together"
                 )
-        groups.everyone.require_same("the sampler", self._settings())
-        replicas = groups.replicas
+        comms.world.require_same("the sampler", settings_of(self))
+        replicas = comms.replicas
         self._count = -(-self._batch // self._microbatch)
-        self._numbers = range(replicas.rank, self._count, replicas.size)
+        self._numbers = Assignment(replicas.size).numbers(replicas.rank, self._count)
         if self._count < replicas.size:
-            groups.everyone.warn(
+            comms.world.warn(
                 f"a step has {self._count} microbatches, so {replicas.size - self._count} of "
                 f"{replicas.size} replicas will compute nothing. Use fewer ranks, or start "
                 "the run with a smaller microbatch"
@@ -58,11 +58,7 @@ class Sampler:
             for k, number in enumerate(numbers)
         ]
 
-    def _settings(self) -> dict[str, int]:
-        """What the samples of a step depend on, and so what a resume must keep."""
-        return {
-            "n": self._n,
-            "batch": self._batch,
-            "microbatch": self._microbatch,
-            "seed": self._seed,
-        }
+
+def settings_of(sampler: Sampler) -> dict[str, int]:
+    """What the samples of a step depend on, and so what a resume must keep."""
+    return {name: getattr(sampler, f"_{name}") for name in ("n", "batch", "microbatch", "seed")}

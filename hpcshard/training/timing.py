@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hpcshard.comm.mesh import Groups
+from hpcshard.comm.process_groups import ProcessGroups
 from hpcshard.core.clock import PHASES, Clock
 from hpcshard.training.sampler import Sampler
 
@@ -38,12 +38,12 @@ _Work = dict[Share | None, list[float]]
 class Timing:
     """Construction and every method are collective."""
 
-    def __init__(self, groups: Groups, clock: Clock, sampler: Sampler | None) -> None:
-        self._everyone, self._clock = groups.everyone, clock
+    def __init__(self, comms: ProcessGroups, clock: Clock, sampler: Sampler | None) -> None:
+        self._world, self._clock = comms.world, clock
         sizes = [len(microbatch.indices) for microbatch in sampler.at(0)] if sampler else []
         share = Share(len(sizes), sum(sizes)) if sampler else None
-        seat = Seat(self._everyone.job_rank, socket.gethostname(), groups.pipeline.rank, share)
-        self.seats = self._everyone.gather(seat)
+        seat = Seat(self._world.job_rank, socket.gethostname(), comms.pipeline.rank, share)
+        self.seats = self._world.gather(seat)
         """On rank 0."""
         self._steps = 0
         self._totals = [0.0] * len(PHASES)
@@ -59,8 +59,8 @@ class Timing:
         # In whole nanoseconds, all ranks get the same sums, and so agree on `is_due`.
         sums = np.array([int(part * 1e9) for part in seconds], np.int64)
         with self._clock.reduce:
-            self._everyone.sum_in_place(sums)
-        to_microseconds = 1000 * self._everyone.size
+            self._world.sum_in_place(sums)
+        to_microseconds = 1000 * self._world.size
         means = [total // to_microseconds / 1e6 for total in sums.tolist()]
         self._elapsed += sum(means)
         return dict(zip(PHASES, means, strict=True))
@@ -76,7 +76,7 @@ class Timing:
         self._due_at = self._elapsed + period
         counted_steps = max(self._steps - 1, 1)
         with self._clock.reduce:
-            splits = self._everyone.gather([total / counted_steps for total in self._totals])
+            splits = self._world.gather([total / counted_steps for total in self._totals])
         return slowest_of(self.seats, splits) if self._steps else []
 
 

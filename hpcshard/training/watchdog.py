@@ -15,8 +15,8 @@ from dataclasses import asdict
 from pathlib import Path
 
 from hpcshard.comm.abort import abort_job
+from hpcshard.core.clock import Stopwatch
 from hpcshard.core.records import HUNG, read_json, write_json
-from hpcshard.core.stopwatch import Stopwatch
 from hpcshard.training.hang_report import Sighting, sight, stacks, verdict
 
 _TICK_SECONDS = 0.25

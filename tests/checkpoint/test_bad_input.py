@@ -46,7 +46,7 @@ def refusal(path, steps=0, params=None, rule=None, buffers=None):
     """The error of a load, after which the optimizer must be as it was."""
     mesh = hs.Mesh()
     opt = hs.ShardedOptimizer(params or problem.initial("mixed"), rule or hs.AdamW(), mesh)
-    attach(opt._engine.state.buffers, buffers or {})
+    attach(opt._engine.buffers, buffers or {})
     problem.train(opt, mesh, steps)
     before = everything_of(opt)
     message = error_of(hs.load, path, opt)
@@ -128,7 +128,7 @@ def test_a_damaged_checkpoint_can_be_saved_over(ranks, checkpoint):
 def test_an_attachment_that_refuses_undoes_the_load(ranks, tmp_path):
     def attempt():
         mesh, opt = problem.build("mixed")
-        attachments = opt._engine.state.attachments
+        attachments = opt._engine.stateful
         notes = attach(attachments, {"first": 1, "picky": "old"})
         hs.save(tmp_path, opt)
         problem.train(opt, mesh, 1)
@@ -281,7 +281,7 @@ def test_a_folder_that_ranks_do_not_share(ranks, tmp_path):
 def test_a_state_that_could_not_be_loaded_is_not_saved(ranks, tmp_path):
     def clash():
         _, opt = problem.build()
-        attach(opt._engine.state.buffers, {"embed": np.ones(1)})
+        attach(opt._engine.buffers, {"embed": np.ones(1)})
         return error_of(hs.save, tmp_path / "one", opt)
 
     assert all("'embed' names more than one" in message for message in ranks(2, clash))

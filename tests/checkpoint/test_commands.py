@@ -45,8 +45,8 @@ ODD_NAMES = [
 
 def with_buffers(buffers, **options):
     mesh, opt = problem.build("mixed", ties=TIES, **options)
-    opt._engine.state.aliases["same mask"] = "mask"
-    return mesh, opt, attach(opt._engine.state.buffers, dict(buffers))
+    opt._engine.aliases["same mask"] = "mask"
+    return mesh, opt, attach(opt._engine.buffers, dict(buffers))
 
 
 @pytest.fixture(scope="module")

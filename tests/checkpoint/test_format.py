@@ -41,9 +41,9 @@ def sample(stages, counts):
         loss_scale=hs.LossScale(init_scale=1, growth_interval=5),
         comm_buffer_mb=0.001,
     )
-    state = opt._engine.state
-    buffers = attach(state.buffers, {"counts": counts} if mesh.pipeline.rank == 0 else {})
-    return opt, buffers, attach(state.attachments, {"schedule": {"sum": int(counts.sum())}})
+    engine = opt._engine
+    buffers = attach(engine.buffers, {"counts": counts} if mesh.pipeline.rank == 0 else {})
+    return opt, buffers, attach(engine.stateful, {"schedule": {"sum": int(counts.sum())}})
 
 
 def step(opt):

@@ -152,9 +152,9 @@ def test_buffers_and_attachments_follow_their_names_to_other_stages(ranks, tmp_p
         )
         names = list(buffers)[stage::stages]
         mine = {n: buffers[n] if is_source else np.zeros_like(buffers[n]) for n in names}
-        attach(opt._engine.state.buffers, mine)
+        attach(opt._engine.buffers, mine)
         notes = {"clock": {"stage": stage, "rates": np.ones(2)} if is_source else None}
-        attach(opt._engine.state.attachments, notes)
+        attach(opt._engine.stateful, notes)
         (hs.save if is_saving else hs.load)(tmp_path, opt)
         return all(same_bits(mine[name], buffers[name]) for name in names), notes["clock"]
 
@@ -168,7 +168,7 @@ def test_buffers_and_attachments_follow_their_names_to_other_stages(ranks, tmp_p
 def test_a_resume_warns_of_what_may_change_the_bits(ranks, tmp_path):
     def resume(attachments, stage=2):
         _, opt = problem.build("mixed", stage=stage)
-        attach(opt._engine.state.attachments, attachments)
+        attach(opt._engine.stateful, attachments)
         with warnings() as messages:
             hs.load(tmp_path, opt)
         return messages
@@ -200,9 +200,7 @@ def test_a_rank_reads_its_share_and_streams_in_little_memory(ranks, tmp_path, bu
         action(tmp_path, opt)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        share = (
-            3 * opt._engine.state.weights.flat["float32"].nbytes / opt._engine.state.layout.replicas
-        )
+        share = 3 * opt._engine._flat.flat["float32"].nbytes / opt._engine.layout.replicas
         return (psutil.Process().io_counters().read_chars - before) / share, peak / share
 
     assert all(peak < 0.15 for _, peak in ranks(3, measured, hs.save))

@@ -235,7 +235,7 @@ def test_later_changes_do_not_leak_into_a_background_save(ranks, tmp_path, size)
         mesh = hs.Mesh()
         weights = np.arange(size, dtype=np.float32)
         opt = hs.ShardedOptimizer({"w": weights}, hs.AdamW(), mesh)
-        buffers = attach(opt._engine.state.buffers, {"mean": np.ones(3)})
+        buffers = attach(opt._engine.buffers, {"mean": np.ones(3)})
         extra = {"seen": np.ones(2), "list": [1]}
         folder = run_folder(tmp_path, opt)
         folder.open()

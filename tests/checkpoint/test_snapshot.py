@@ -3,7 +3,7 @@
 from unittest import mock
 
 import hpcshard as hs
-from hpcshard.checkpoint.snapshot import Snapshot, slots_of
+from hpcshard.checkpoint.snapshot import Snapshot
 from hpcshard.device import cpu, cpu_kernels
 from support import problem
 
@@ -13,11 +13,11 @@ def test_a_snapshot_streamed_past_the_cache_keeps_every_bit(ranks):
         mesh, params = hs.Mesh(), problem.initial("mixed", {f"t{i}": (301, 307) for i in range(4)})
         opt = hs.ShardedOptimizer(params, hs.AdamW(lr=0.01), mesh)
         problem.train(opt, mesh, 1)
-        state = opt._engine.state
-        slices = [(b, slot) for b in state.layout.stored_buckets for slot in slots_of(state, b)]
-        expected = [state.read(*where).tobytes() for where in slices]
+        engine = opt._engine
+        slices = [(b, slot) for b in engine.layout.stored_buckets for slot in engine.slots(b)]
+        expected = [engine.read(*where).tobytes() for where in slices]
         with mock.patch("hpcshard.checkpoint.snapshot._CACHE_BYTES", 0):
-            snapshot = Snapshot(state, slices, reused=True)
+            snapshot = Snapshot(engine, slices, reused=True)
         with mock.patch.object(cpu, "compiled", wraps=cpu.compiled) as kernels:
             snapshot.take()
         assert [call.args[0] for call in kernels.call_args_list] == [cpu_kernels.copy] * len(slices)

@@ -1,5 +1,7 @@
 """What a rank can know of its launch before MPI starts, and what it needs of MPI after."""
 
+from unittest import mock
+
 import pytest
 
 from hpcshard.comm.runtime import launched_local_rank
@@ -20,15 +22,21 @@ def test_the_innermost_launcher_gives_the_local_rank(environ, expected):
     assert launched_local_rank(environ) == expected
 
 
-def test_the_launchers_local_rank_is_the_meshs(ranks):
-    def both():
+def test_the_launchers_local_rank_is_the_meshs_once_a_gpu_is_bound(ranks):
+    def both(order):
         import os
 
         import hpcshard as hs
 
-        return launched_local_rank(os.environ), hs.Mesh().local_rank
+        rank = hs.Mesh().rank
+        given = {"OMPI_COMM_WORLD_LOCAL_RANK": order[rank]} if order else {}
+        with mock.patch.dict(os.environ, given):
+            assert hs.Mesh().local_rank == rank
+            with mock.patch("hpcshard.comm.mesh.gpu_at_start", lambda: 0):
+                return launched_local_rank(os.environ), hs.Mesh().local_rank
 
-    assert ranks(3, both) == [(0, 0), (1, 1), (2, 2)]
+    assert ranks(3, both, "201") == [(2, 2), (0, 0), (1, 1)]  # Open MPI goes by its placement.
+    assert sorted(ranks(3, both, None)) == [(0, 0), (1, 1), (2, 2)]
 
 
 @pytest.mark.parametrize("level", ["funneled", "serialized"])

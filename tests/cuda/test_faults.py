@@ -29,7 +29,7 @@ with contextlib.suppress(RuntimeError):
 """,
     "in the gather": """
 mesh, opt = problem.build(mesh={"device": "cuda"}, comm_buffer_mb=0.02)
-device = opt._engine.state.device
+device = opt._engine.device
 if mesh.rank == 1:
     device.update = lambda *_: gpu.inject_assert()
 problem.train(opt, mesh, 1, gpu.gradients)

@@ -11,7 +11,7 @@ import hpcshard as hs
 from support import gpu, problem
 mesh, opt = problem.build(mesh={"device": "cuda"})
 problem.train(opt, mesh, 1, gpu.gradients)
-print(opt._engine.link.path)
+print(opt._engine.transport.path)
 """
 MPI_FIRST = "from mpi4py import MPI\n"
 CONTEXT = """

@@ -3,7 +3,7 @@
 import numpy as np
 
 import hpcshard as hs
-from hpcshard.comm.mesh import groups_of
+from hpcshard.comm.mesh import comms_of
 from hpcshard.comm.transport import transport_for
 from support import gpu
 
@@ -11,8 +11,8 @@ from support import gpu
 def test_requests_finish_in_any_order_and_see_late_work(ranks, path):
     def swap():
         with gpu.using(path):
-            groups = groups_of(hs.Mesh(device="cuda"))
-            group, device = groups.everyone, groups.device
+            comms = comms_of(hs.Mesh(device="cuda"))
+            group, device = comms.world, comms.device
             link, peer = transport_for(device, group), 1 - group.rank
             inboxes = [gpu.to_gpu(np.zeros((300, 200))), np.zeros(3), gpu.to_gpu(np.full(2, 7.0))]
             # Started first, and waited for while the sends that the peer needs are still unposted.

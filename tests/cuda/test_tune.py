@@ -16,10 +16,10 @@ def test_tune_describes_gpus_and_auto_mesh_binds_them(ranks, path, tmp_path):
 
         with (
             gpu.using(path),
-            mock.patch("hpcshard.device.gauge._SIDES", (32,)),  # The mock is slow.
-            mock.patch("hpcshard.device.gauge._COPY_BYTES", 2 << 20),
+            mock.patch("hpcshard.device.benchmark._SIDES", (32,)),  # The mock is slow.
+            mock.patch("hpcshard.device.benchmark._COPY_BYTES", 2 << 20),
             mock.patch("hpcshard.device.cuda.CudaDevice.message_bytes", 4096),
-            mock.patch("hpcshard.sharding.bucket_size._SAMPLE_BYTES", 0),
+            mock.patch("hpcshard.sharding.tuning._SAMPLE_BYTES", 0),
         ):
             assert main(["tune", "--device=cuda", f"--output={output}"]) == 0
             assert cupy.get_default_memory_pool().free_bytes() < 1 << 20

@@ -4,8 +4,8 @@ from functools import partial
 
 import pytest
 
-from hpcshard.comm.awareness import Awareness
-from hpcshard.comm.survey import GpuTrial, RankFacts, Trial
+from hpcshard.comm.cuda_aware import Awareness
+from hpcshard.comm.diagnostics import GpuTrial, RankFacts, Trial
 from hpcshard.device.binding import Binding
 from hpcshard.launch import findings
 from support import gpu, jobs, launcher

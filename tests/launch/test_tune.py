@@ -46,7 +46,7 @@ def test_a_quicker_native_reduction_is_reported_with_its_price(ranks, tmp_path):
         return (1 if settings.reduction == "native" else 3) - (settings.bucket_bytes == 1 << 20) / 2
 
     def with_a_tuned_fabric():
-        with mock.patch("hpcshard.sharding.trials.step_seconds", seconds):
+        with mock.patch("hpcshard.sharding.tuning.step_seconds", seconds):
             return tune("-o", tmp_path / "cluster.json")
 
     printed = ranks(2, with_a_tuned_fabric)[0]

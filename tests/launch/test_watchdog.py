@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 import hpcshard as hs
-from hpcshard.core import stopwatch
+from hpcshard.core import clock
 from hpcshard.core.records import HUNG, Mailbox, Status
 from hpcshard.launch import attempt
 from hpcshard.launch.process import LauncherProcess
@@ -101,8 +101,6 @@ sys.exit(75 * (folder.name == "1"))
 
 
 def test_time_spent_suspended_is_no_silence(monkeypatch):
-    monkeypatch.setattr(
-        stopwatch, "time", mock.Mock(monotonic=iter([0, 1, 2, 9000, 9001]).__next__)
-    )
-    watch = stopwatch.Stopwatch()
+    monkeypatch.setattr(clock, "monotonic", iter([0, 1, 2, 9000, 9001]).__next__)
+    watch = clock.Stopwatch()
     assert [watch.unchanged_for(beat) for beat in "aaab"] == [0, 1, 4, 0]

@@ -14,13 +14,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hpcshard as hs
-from hpcshard.comm.group import Group
-from hpcshard.comm.links import Links, link_rounds
+from hpcshard.comm.consensus import Group
+from hpcshard.comm.routes import link_rounds
 from hpcshard.comm.transport import transport_for
 from hpcshard.device.select import bind_device
 from hpcshard.pipeline import carrier, forms
 from hpcshard.pipeline.carrier import Carrier
 from hpcshard.pipeline.graph import Edge, Graph, Task
+from hpcshard.pipeline.p2p import Links
 
 
 def ring(size):

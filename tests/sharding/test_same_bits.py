@@ -91,7 +91,7 @@ def test_middling_tensors_packed_for_other_ranks_give_one_result(ranks, dtype):
             for _ in range(4)
         ]
         opt = hs.ShardedOptimizer(drawn.pop(), hs.SGD(lr=0.1), mesh)
-        assert all(bucket.packed for bucket in opt._engine.state.layout.buckets)
+        assert all(bucket.packed for bucket in opt._engine.layout.buckets)
         with mock.patch.object(cpu, "compiled", wraps=cpu.compiled) as kernels:
             for grads in drawn[mesh.rank :: mesh.size]:
                 opt.accumulate(reversed(grads.items()) if mesh.rank % 2 else grads)
@@ -119,10 +119,10 @@ def test_nodes_of_unequal_sizes_relay_weights_and_save_their_slices(ranks, optio
     def on_two_nodes():
         with two_nodes.cyclic():
             mesh, opt = problem.build(ties=TIES, comm_buffer_mb=0.01, **options)
-        assert mesh._groups.teams == [[0, 2, 4], [1, 3]]
+        assert mesh._comms.teams == [[0, 2, 4], [1, 3]]
         results = problem.train(opt, mesh, 2)
         hs.save(tmp_path / "saved", opt)
-        with mock.patch("hpcshard.comm.mesh._place_on_node", lambda g: divmod(g.rank, 3)[::-1]):
+        with mock.patch("hpcshard.comm.mesh.place_on_node", lambda g: divmod(g.rank, 3)[::-1]):
             mesh, opt = problem.build(ties=TIES, comm_buffer_mb=0.01, **options)
         hs.load(tmp_path / "saved", opt)
         return results + problem.train(opt, mesh, 2), opt.digest()

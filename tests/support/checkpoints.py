@@ -9,9 +9,8 @@ import numpy as np
 import hpcshard as hs
 from hpcshard.checkpoint.index_file import INDEX_NAME, sealed
 from hpcshard.checkpoint.run_folder import RunFolder
-from hpcshard.checkpoint.snapshot import slots_of
 from hpcshard.sharding.layout import owned_segments
-from hpcshard.sharding.state import Attachment
+from hpcshard.sharding.state import Stateful
 from support import problem
 
 TIES = {"head": "embed"}
@@ -27,20 +26,24 @@ def saved(path, dtype="mixed", steps=2, extra=None, **options):
 
 def everything_of(opt):
     """All that this rank's training depends on, in a form that compares by bits."""
-    state = opt._engine.state
+    engine = opt._engine
     slices = [
-        state.read(bucket, slot)[segment.offset :][: segment.length].tobytes()
-        for bucket in state.layout.stored_buckets
-        for slot in slots_of(state, bucket)
-        for segment in owned_segments(bucket, state.weights.slice_index)
+        engine.read(bucket, slot)[segment.offset :][: segment.length].tobytes()
+        for bucket in engine.layout.stored_buckets
+        for slot in engine.slots(bucket)
+        for segment in owned_segments(bucket, engine.slice_index)
     ]
-    return opt.digest(), slices, state.step, state.updates.tolist(), vars(state.scaler).copy()
+    return (
+        opt.digest(),
+        slices,
+        vars(engine.counters) | {"updates": engine.counters.updates.tolist()},
+    )
 
 
 def attach(registry, values):
     """Register the items of a dict as buffers or attachments, the way an adapter does."""
     for name in values:
-        registry[name] = Attachment(
+        registry[name] = Stateful(
             lambda name=name: values[name], lambda value, name=name: values.update({name: value})
         )
     return values

@@ -63,7 +63,7 @@ def _spin():
 @contextlib.contextmanager
 def using(path):
     """Optimizers made in this block send GPU arrays by that path: "direct" or "staged"."""
-    from hpcshard.comm.awareness import cuda_awareness
+    from hpcshard.comm.cuda_aware import cuda_awareness
 
     if path == "direct":
         found = cuda_awareness()

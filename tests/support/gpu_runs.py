@@ -62,23 +62,23 @@ def pushed_from_two_streams(path):
     streams = [cupy.cuda.Stream(non_blocking=True) for _ in range(3)]
     with gpu.using(path):
         mesh, opt = problem.build("mixed", mesh={"device": "cuda"}, ties=TIES)
-        accumulator = opt._engine.accumulator
+        engine = opt._engine
         for step in range(3):
             with cupy.cuda.Stream(
                 non_blocking=True
             ):  # The weights are complete on a stream that has not waited.
                 params = {name: gpu.to_host(array) for name, array in opt.params.items()}
             for number in problem.numbers_of(mesh):
-                accumulator.begin(problem.MICROBATCH_WEIGHTS[number])
+                bucketer = engine.begin_round(problem.MICROBATCH_WEIGHTS[number])
                 given = []
                 for index, (name, values) in enumerate(some_absent(params, step, number).items()):
                     with streams[index % 2] as stream:
                         gpu.delay_stream()
                         given.append((stream, gpu.to_gpu(values)))
-                        accumulator.put(name, given[-1][1], borrowed=False)
+                        bucketer.put(name, given[-1][1], borrowed=False)
                 with cupy.cuda.Stream.from_external(streams[2]):
-                    accumulator.end()
-                accumulator.record(problem.MICROBATCH_WEIGHTS[number], None)
+                    engine.end_round()
+                engine.record_microbatch(problem.MICROBATCH_WEIGHTS[number], None)
                 for stream, gradient in given:
                     with stream:
                         gradient.view(f"i{gradient.itemsize}")[...] = -1

@@ -18,13 +18,9 @@ import cloudpickle
 
 from support import launcher
 
-# Each Mesh takes ten communicators, and MPICH has 2,048.
-CALLS_PER_JOB = 60
-
 
 class RankPool:
     def __init__(self, count, env=None, device="cpu"):
-        self.calls = 0
         self._folder = tempfile.TemporaryDirectory(prefix="ranks-")
         self._log = Path(self._folder.name, "output").open("a+")  # noqa: SIM115
         address = f"{self._folder.name}/socket"
@@ -41,7 +37,6 @@ class RankPool:
 
     def call(self, function, arguments, timeout):
         """Each rank's result. Any rank's exception fails the test."""
-        self.calls += 1
         printed_from = self._log.seek(0, 2)
         try:
             return self._call(cloudpickle.dumps((function, arguments)), timeout)
@@ -88,8 +83,6 @@ class Ranks:
         self._pools = {}
 
     def __call__(self, count, function, *arguments, timeout=120):
-        if count in self._pools and self._pools[count].calls >= CALLS_PER_JOB:
-            self._pools.pop(count).finish()
         if count not in self._pools:
             self._pools[count] = RankPool(count, self._env, self._device)
         module = sys.modules.get(function.__module__)

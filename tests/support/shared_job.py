@@ -10,15 +10,13 @@ from unittest import mock
 from support import pool
 
 SIZE = 3
-_CALLS_PER_JOB = 120  # These tests make one or two meshes a call.
 
 
 class SharedJob(pool.Ranks):
     def __call__(self, count, function, *arguments, **options):
         assert count <= SIZE
         call = functools.update_wrapper(functools.partial(on_first, count, function), function)
-        with mock.patch.object(pool, "CALLS_PER_JOB", _CALLS_PER_JOB):
-            return super().__call__(SIZE, call, *arguments, **options)[:count]
+        return super().__call__(SIZE, call, *arguments, **options)[:count]
 
 
 def on_first(count, function, *arguments):
@@ -33,7 +31,7 @@ def on_first(count, function, *arguments):
         return None
     default_mesh.cache_clear()
     gc.freeze()  # Or each search for schedulers would walk all that torch has imported.
-    with mock.patch("hpcshard.comm.mesh.world", lambda: world):
+    with mock.patch("hpcshard.comm.mesh.comm_world", lambda: world):
         result = function(*arguments)
     world.Free()
     return result

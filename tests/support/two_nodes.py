@@ -15,4 +15,4 @@ def cluster_file(memory=64, nodes=2, devices=2):
 
 def cyclic():
     """In this block, meshes find the even ranks on one node and the odd ones on another."""
-    return mock.patch("hpcshard.comm.mesh._place_on_node", lambda group: divmod(group.rank, 2))
+    return mock.patch("hpcshard.comm.mesh.place_on_node", lambda group: divmod(group.rank, 2))

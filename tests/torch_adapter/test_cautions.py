@@ -74,7 +74,7 @@ def test_buffers_travel_in_one_message_and_are_pickled_only_when_they_change(ran
         for number, buffer in enumerate(values(mesh.rank, 5)):
             model.register_buffer(f"b{number}", buffer)
         opt = hs.torch.shard(model, tm.adamw(model), mesh)
-        link, replicas = opt._engine.link, opt._engine.state.groups.replicas
+        link, replicas = opt._engine.transport, opt._engine.comms.replicas
 
         def messages_and_pickles(seed, length_on_first, length_elsewhere):
             mine = values(seed + mesh.rank, length_elsewhere if mesh.rank else length_on_first)

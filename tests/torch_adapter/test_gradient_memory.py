@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import hpcshard as hs
+from hpcshard.sharding.bucketer import GradBucketer
 from support import torch_models as tm
 
 GLIBC = tuple(map(int, platform.libc_ver()[1].split(".")[:2])) if platform.libc_ver()[1] else ()
@@ -38,8 +39,10 @@ class Crumbs(tm.Mlp):
 def test_small_tensors_give_the_same_bits_together_as_one_by_one(ranks):
     def train(**options):
         model, opt = tm.assert_trains_like_serial(Crumbs, steps=3, clip_norm=0.5, **options)
-        digest, accumulator = opt.digest(), opt._engine.accumulator
-        with mock.patch.object(accumulator, "put", wraps=accumulator.put) as put:
+        digest = opt.digest()
+        with mock.patch.object(
+            GradBucketer, "put", autospec=True, side_effect=GradBucketer.put
+        ) as put:
             model(0, 0).backward()
         opt.step()
         return digest, put.call_count
@@ -112,7 +115,7 @@ def test_the_old_weights_do_not_stay_resident(ranks, freed_blocks):
         before = resident()
         engine = hs.torch.shard(model, torch.optim.SGD(model.parameters()))._engine
         # The gradient shard is resident at once if it fell in a hole, and else when first written.
-        buckets = engine.state.layout.reduced_buckets
+        buckets = engine.layout.reduced_buckets
         shard = sum(engine._shard.settled_sums(bucket).nbytes for bucket in buckets)
         weights = sum(p.nbytes for p in model)
         assert shard == pytest.approx(weights, rel=0.01)

@@ -209,7 +209,7 @@ def test_weights_are_views_and_gradients_are_freed_during_backward(ranks):
         assert alive == [1] * 12
         assert not any(storage() for storage in storages)
         opt.step()
-        views = opt._engine.state.weights.params
+        views = opt._engine.params
         assert all(p.data_ptr() == views[name].ctypes.data for name, p in model.named_parameters())
 
     ranks(2, check)
@@ -224,6 +224,6 @@ def test_a_compiled_model(ranks):
             tm.sharded_step(model, opt, step)
             tm.serial_step(reference, serial, step)
         tm.assert_close(model, reference)
-        assert list(opt._engine.state.weights.params) == list(reference.state_dict())
+        assert list(opt._engine.params) == list(reference.state_dict())
 
     ranks(1, check)

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import hpcshard as hs
-from hpcshard.comm.link_speeds import Speed, pairings
-from hpcshard.comm.mesh import groups_of
-from hpcshard.device.gauge import Reading, host_memory
+from hpcshard.comm.diagnostics import Speed, pairings
+from hpcshard.comm.mesh import comms_of
+from hpcshard.device.benchmark import Reading, host_memory
 from hpcshard.planning.cluster import Link
 from hpcshard.planning.cluster_file import cluster_json, parse_cluster
 from hpcshard.planning.fabric import Fabric
@@ -130,7 +130,7 @@ def test_a_reordered_run_keeps_its_bits_and_names_ranks_as_the_launcher_does(
         for number, handler in handlers.items():
             signal.signal(number, handler)
         extra = hs.load(tmp_path / "run/step-00000002", opt)
-        return groups_of(mesh).everyone.rank, extra, opt.digest()
+        return comms_of(mesh).world.rank, extra, opt.digest()
 
     def reference():
         mesh = hs.Mesh()

@@ -52,7 +52,7 @@ def test_a_batch_larger_than_the_data_and_data_too_large_to_list(ranks):
 
 def test_idle_replicas_are_warned_of_once(ranks):
     def warnings():
-        with mock.patch("hpcshard.comm.group.log") as log:
+        with mock.patch("hpcshard.comm.consensus.log") as log:
             dealt([])
         return str(log.warning.call_args_list)
 

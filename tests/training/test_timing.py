@@ -53,9 +53,9 @@ def train_with_delay(folder, shared_time, place, others_wait_in):
         *{
             "before the step": (opt, "accumulate"),
             "after the step": (run, "log"),
-            "reduce": (engine.accumulator, "complete"),
-            "update": (engine.state.home, "update"),
-            "gather": (engine.state.weights, "gather"),
+            "reduce": (engine._reducer, "complete"),
+            "update": (engine.optimizer_device, "update"),
+            "gather": (engine._flat, "all_gather"),
             "checkpoint": (run._folder, "save"),
         }[place]
     )

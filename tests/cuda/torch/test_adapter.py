@@ -216,8 +216,8 @@ def test_hooks_run_on_the_models_gpu_and_weights_are_views(ranks):
         )
         step()
         index = model.up.weight.device.index
-        assert seen == {(index, index)} and opt._engine.state.device.name == f"cuda:{index}"
-        views = opt._engine.state.weights.params
+        assert seen == {(index, index)} and opt._engine.device.name == f"cuda:{index}"
+        views = opt._engine.params
         assert all(p.data_ptr() == views[name].data.ptr for name, p in model.named_parameters())
 
     ranks(2, check)

@@ -7,7 +7,7 @@ import pytest
 
 import hpcshard as hs
 from hpcshard.comm.transport import Request
-from hpcshard.sharding.pool import IN_FLIGHT
+from hpcshard.sharding.layout import MAX_IN_FLIGHT
 from support import gpu, mock_cuda
 
 
@@ -66,7 +66,7 @@ def test_a_bucket_travels_while_the_next_ones_are_computed(ranks, path):
         return happened
 
     # Each bucket lands after the next gradients' work was queued, and without waiting for it.
-    window = IN_FLIGHT["cuda"]
+    window = MAX_IN_FLIGHT["cuda"]
     expected = ["queued"] * (window - 1) + ["queued", "computed", "landed"] * 3
     for happened in ranks(2, check):
         assert happened[: len(expected)] == expected
@@ -106,7 +106,7 @@ def test_a_gpu_with_peers_fills_its_buckets(ranks):
     def buckets(device):
         mesh = hs.Mesh(device=device)
         opt = hs.ShardedOptimizer(ones([1024] * 12), hs.SGD(), mesh, comm_buffer_mb=1 / 64)
-        return len(opt._engine.state.layout.buckets)
+        return len(opt._engine.layout.buckets)
 
     assert ranks(2, buckets, "cuda") == [3, 3]
     assert ranks(2, buckets, "cpu") + ranks(1, buckets, "cuda") == [12] * 3
@@ -123,8 +123,8 @@ def test_a_step_needs_no_large_allocation_and_asks_other_caches_for_the_rest(ran
             opt.step()
         with mock_cuda.leave_free(0) as limit:
             release = mock.Mock(side_effect=limit.close)
-            with mock.patch("hpcshard.device.cuda.CACHE_RELEASERS", [release]):
-                size = opt._engine.state.device.empty(1 << 26, np.dtype(np.uint8)).size
+            with mock.patch.dict("sys.modules", torch=mock.Mock(**{"cuda.empty_cache": release})):
+                size = opt._engine.device.empty(1 << 26, np.dtype(np.uint8)).size
         return size, release.call_count
 
     assert ranks(2, check) == [(1 << 26, 1)] * 2
@@ -142,6 +142,6 @@ def test_device_memory_holds_weights_shards_and_buffers_only(ranks, offload, byt
         return counts.peak_bytes / (32 << 14)
 
     # Each bucket in flight has two buffers, of a sixteenth of a byte for each parameter.
-    least = bytes_each + 2 * IN_FLIGHT["cuda"] / 16
+    least = bytes_each + 2 * MAX_IN_FLIGHT["cuda"] / 16
     for found in ranks(2, peak):
         assert least < found < least + 0.25

@@ -50,7 +50,7 @@ def check():
         expected = [tm.sharded_step(reference, on_cpu, step) for step in range(3)]
         with posing_as_cuda(stream), ThreadPoolExecutor(1) as autograd_thread:
             model, opt = tm.sharded(dtype=dtype, mesh=mesh, clip_norm=0.5, **options)
-            assert opt._engine.state.device.kind == "cuda"
+            assert opt._engine.device.kind == "cuda"
             queued_elsewhere = mock_cuda.queued_on(cupy.cuda.Stream.null)
             for step in range(3):
                 for number in tm.mine(opt):
@@ -74,7 +74,7 @@ def test_saves_and_loads_wait_for_torchs_streams(ranks, tmp_path):
         stream, ones = cupy.cuda.Stream(non_blocking=True), np.ones(67)
         with posing_as_cuda(stream):
             _, opt = tm.sharded()
-            bias = opt._engine.state.weights.params["net.0.bias"]
+            bias = opt._engine.params["net.0.bias"]
 
             def queue_edit(values):
                 on_gpu = cupy.asarray(values)

@@ -8,7 +8,7 @@ from support import launcher
 @pytest.mark.mpi
 @pytest.mark.parametrize("layer", ["ob1", "ucx"])
 def test_whether_open_mpi_sends_through_ucx(layer):
-    script = "from hpcshard.comm import awareness as a; m = a.loaded_mpi(); "
+    script = "from hpcshard.comm import cuda_aware as a; m = a.loaded_mpi(); "
     script += "print(m.uses_ucx, *m.loaded)"
     forced = {"OMPI_MCA_pml_ucx_tls": "any", "OMPI_MCA_pml_ucx_devices": "any", "UCX_TLS": "self"}
     job = launcher.run(1, "-c", script, env={"OMPI_MCA_pml": layer, **forced})

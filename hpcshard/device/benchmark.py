@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from hpcshard.core.dtypes import HostArray
 from hpcshard.device.interface import Device
 
 _REPEATS = 3
@@ -34,7 +35,7 @@ class Reading:
     memory_bandwidth: float
 
 
-def gauge(device: Device) -> Reading:
+def measure_device(device: Device) -> Reading:
     bandwidth = 2 * copy_bandwidth(device)  # Each byte is read and written.
     if device.kind == "cpu":
         return Reading("cpu", "host", host_memory(), _flops(np, "f4", device), None, bandwidth)
@@ -65,15 +66,27 @@ def filled(device: Device, count: int) -> Any:
     return array
 
 
-def least_seconds(work: Callable[[], object], device: Device) -> float:
-    """Other processes can only slow it down, so the quickest of a few calls counts."""
-    seconds = []
-    for _ in range(1 + _REPEATS):
+def timings(
+    work: Callable[[], object], repeats: int, before: Callable[[], object] = lambda: None
+) -> HostArray:
+    """The seconds of each call, after one that compiles kernels and makes connections."""
+    seconds = np.empty(1 + repeats)
+    for repeat in range(seconds.size):
+        before()
         began = time.perf_counter()
         work()
+        seconds[repeat] = time.perf_counter() - began
+    return seconds[1:]
+
+
+def least_seconds(work: Callable[[], object], device: Device) -> float:
+    """Other processes can only slow it down, so the quickest of a few calls counts."""
+
+    def finished() -> None:
+        work()
         device.synchronize()
-        seconds.append(time.perf_counter() - began)
-    return min(seconds[1:])
+
+    return float(timings(finished, _REPEATS).min())
 
 
 def host_memory(root: Path = Path("/")) -> int:

@@ -7,33 +7,16 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from hpcshard.comm.group import Group
+from hpcshard.comm.consensus import Group
+from hpcshard.comm.routes import Pair, link_rounds
 from hpcshard.comm.transport import HostTransport, Request, Transport
 from hpcshard.core.dtypes import Array
 from hpcshard.core.errors import HpcshardError
 from hpcshard.device.interface import Device
 
-Pair = tuple[int, int]
-
 _PROBE_BYTES = 1 << 17  # Above the usual eager limits, so that the path of large messages is tried.
 _SPIN_SECONDS = 0.02
 _NAP_SECONDS = 0.00005
-
-
-def link_rounds(pairs: Iterable[Pair]) -> list[list[Pair]]:
-    """Each link once, in rounds in which no rank has two partners.
-
-    A chain or an even ring takes two rounds, and an odd ring three.
-    """
-    links = {(min(pair), max(pair)) for pair in pairs if pair[0] != pair[1]}
-    rounds: list[tuple[set[int], list[Pair]]] = []
-    for link in sorted(links, key=lambda link: (link[1] - link[0], link)):
-        free = next((found for found in rounds if found[0].isdisjoint(link)), None)
-        if free is None:
-            rounds.append(free := (set(), []))
-        free[0].update(link)
-        free[1].append(link)
-    return [links for _, links in rounds]
 
 
 def wait_until(is_done: Callable[[], bool], seconds: float | None) -> bool:

@@ -1,21 +1,20 @@
-"""A stage's weights: one flat buffer for each dtype, and each parameter as a view into it."""
+"""A stage's parameters: one flat buffer for each dtype, and each parameter as a view into it."""
 
 import functools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from hpcshard.comm import routes
-from hpcshard.comm.mesh import Groups
+from hpcshard.comm.process_groups import ProcessGroups
 from hpcshard.comm.transport import Request, Transport
 from hpcshard.core.checks import listed
 from hpcshard.core.digest import model_digest, tensor_digest
 from hpcshard.core.dtypes import DTYPES, Array
 from hpcshard.core.errors import HpcshardError
 from hpcshard.device.interface import Device
-from hpcshard.sharding.layout import Bucket, Layout
-from hpcshard.sharding.pool import IN_FLIGHT
+from hpcshard.sharding.layout import MAX_IN_FLIGHT, Bucket, Layout
 
 _GATHER_TAG = 1
 _DIGEST_PIECE = 1 << 22  # Elements brought to the host at a time.
@@ -51,16 +50,21 @@ class Params(Mapping[str, Array]):
         return f"Params({listed(self)})"
 
 
-class FlatWeights:
-    """`slices` has the slice of every bucket that each replica owns."""
+class FlatParams:
+    """The flat buffers, and their allgather. `slices` has the slice that each replica owns."""
 
     def __init__(
-        self, layout: Layout, groups: Groups, device: Device, link: Transport, slices: Sequence[int]
+        self,
+        layout: Layout,
+        comms: ProcessGroups,
+        device: Device,
+        transport: Transport,
+        slices: Sequence[int],
     ) -> None:
-        self._layout, self._groups, self._device, self._link = layout, groups, device, link
-        self.slice_index = slices[groups.replicas.rank]
+        self._layout, self._comms, self.device, self._transport = layout, comms, device, transport
+        self.slice_index = slices[comms.replicas.rank]
         self._route = functools.cache(
-            functools.partial(routes.all_gather, groups.replicas.rank, groups.teams, slices)
+            functools.partial(routes.all_gather, comms.replicas.rank, comms.teams, slices)
         )
         self.flat = {
             dtype: device.zeros(length * layout.replicas, DTYPES[dtype])
@@ -73,8 +77,6 @@ class FlatWeights:
             if tensor.stored
         }
         self.params = Params({t.name: stored[t.tie or t.name] for t in layout.tensors}, device)
-        self.wait_for_users: Callable[[], None] = lambda: None
-        """Finishes the work on the weights that a framework has queued on streams of its own."""
 
     def whole(self, bucket: Bucket) -> Array:
         assert bucket.flat_offset is not None
@@ -86,48 +88,46 @@ class FlatWeights:
 
     def start_from(self, params: Mapping[str, Array]) -> None:
         """Take the first replica's values. Collective."""
-        if self._groups.replicas.rank == 0:
+        if self._comms.replicas.rank == 0:
             for tensor in self._layout.tensors:
                 if not tensor.is_alias:
-                    self._device.assign(self.params[tensor.name], params[tensor.name])
+                    self.device.assign(self.params[tensor.name], params[tensor.name])
         for bucket in self._layout.stored_buckets:
-            self._link.broadcast(self._groups.replicas, self.whole(bucket))
+            self._transport.broadcast(self._comms.replicas, self.whole(bucket))
 
-    def gather(self, buckets: Iterable[Bucket]) -> None:
+    def all_gather(self, buckets: Iterable[Bucket]) -> None:
         """Bring every replica's own slice of each bucket to all of them. Collective.
 
         `buckets` may queue the work that fills a slice just before yielding its bucket.
         """
         requests: deque[Request] = deque()
         for bucket in buckets:
-            if self._groups.replicas.size > 1:
-                requests.append(self.start_gather(bucket))
-            if len(requests) >= IN_FLIGHT[self._device.kind]:
+            if self._comms.replicas.size > 1:
+                requests.append(self.start_all_gather(bucket))
+            if len(requests) >= MAX_IN_FLIGHT[self.device.kind]:
                 requests.popleft().wait()
         for request in requests:
             request.wait()
 
-    def start_gather(self, bucket: Bucket) -> Request:
-        """Like `gather`, but returns at once. Replicas must start their buckets in one order."""
+    def start_all_gather(self, bucket: Bucket) -> Request:
+        """One bucket's, without waiting. Replicas must start their buckets in one order."""
         whole = self._bytes[bucket.index]
         route = self._route(whole.size // self._layout.replicas)
-        return self._link.start(self._groups.replicas, route, whole, whole, _GATHER_TAG)
+        return self._transport.start(self._comms.replicas, route, whole, whole, _GATHER_TAG)
 
     def digest(self) -> str:
         """Collective. Every rank hashes its own copy, so that copies which differ are caught."""
-        self._groups.meet("opt.digest()")
-        self.wait_for_users()
         mine = {}
         for tensor in self._layout.tensors:
             if tensor.stored:
                 flat = self.params[tensor.name].reshape(-1)
                 starts = range(0, flat.size, _DIGEST_PIECE)
-                pieces = (self._device.download(flat[at : at + _DIGEST_PIECE]) for at in starts)
+                pieces = (self.device.download(flat[at : at + _DIGEST_PIECE]) for at in starts)
                 mine[tensor.tie or tensor.name] = tensor_digest(tensor.dtype, tensor.shape, pieces)
         digests: dict[str, str] = {}
-        with self._groups.everyone.failing_together():
-            stages = self._groups.pipeline.allgather(mine)
-            self._groups.replicas.require_same(
+        with self._comms.world.failing_together():
+            stages = self._comms.pipeline.allgather(mine)
+            self._comms.replicas.require_same(
                 "the weights, so an edit was not made alike on all",
                 {f"the hash of {name!r}": digest for name, digest in mine.items()},
             )

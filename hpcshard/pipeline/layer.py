@@ -1,18 +1,16 @@
 """What a pipeline needs of a user's layers. Any object of the right shape will do."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from hpcshard.core.dtypes import Array
-from hpcshard.core.microbatch import Microbatch
+from hpcshard.core.dtypes import Gradients
+from hpcshard.sharding.assignment import Microbatch, stream_of
 
 Activation: TypeAlias = Any
 """An array, or a tuple of arrays. Its gradient has the same form, with None for any it lacks."""
-
-Gradients: TypeAlias = Mapping[str, Array] | Iterable[tuple[str, Array]]
 
 
 class Context:
@@ -28,8 +26,8 @@ class Context:
         device: str,
     ) -> None:
         self._microbatch, self._layer = microbatch, layer
-        self._device = device  # The pipeline's, such as "cuda:1". The input may be elsewhere.
-        self._model_input = x if layer == 0 else None  # Nothing needs its gradient.
+        self._device = device
+        self._model_input = x if layer == 0 else None
         self.training = training
         """False during evaluation."""
         self.needs_backward = backward
@@ -38,7 +36,17 @@ class Context:
     @cached_property
     def rng(self) -> np.random.Generator:
         """The layer's child of `microbatch.rng.spawn`: alike on any stage, and when recomputed."""
-        return self._microbatch._stream(self._layer)
+        return stream_of(self._microbatch, self._layer)
+
+
+def device_of(context: Context) -> str:
+    """The pipeline's, such as "cuda:1". The layer's input may be elsewhere."""
+    return context._device
+
+
+def is_model_input(context: Context, x: Activation) -> bool:
+    """Whether `x` is what `load` gave, whose gradient nothing needs."""
+    return x is context._model_input
 
 
 class Layer(Protocol):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import hpcshard as hs
-from hpcshard.sharding import trials
+from hpcshard.sharding import tuning
 from hpcshard.sharding.layout import Tensor
 from support import problem
 
@@ -24,7 +24,7 @@ def trained(comm_buffer_mb, stages=1):
         params, hs.AdamW(), mesh, comm_buffer_mb=comm_buffer_mb, frozen="frozen"
     )
     problem.train(opt, mesh, 1)
-    return opt.digest(), 4 * max(bucket.length for bucket in opt._engine.state.layout.buckets)
+    return opt.digest(), 4 * max(bucket.length for bucket in opt._engine.layout.buckets)
 
 
 @pytest.mark.parametrize(("count", "stages"), [(3, 1), (4, 2)])
@@ -35,26 +35,26 @@ def test_the_bits_are_those_of_any_other_size(ranks, count, stages):
 
 def test_all_ranks_take_the_size_that_is_quickest_for_the_slowest(ranks):
     def with_clocks_that_disagree():
-        def timed(tensors, settings, groups):
-            table = [{MIB: 1.0, 2 * MIB: 2.0}, {MIB: 9.0, 2 * MIB: 3.0}][groups.everyone.rank]
+        def timed(tensors, settings, comms):
+            table = [{MIB: 1.0, 2 * MIB: 2.0}, {MIB: 9.0, 2 * MIB: 3.0}][comms.world.rank]
             return np.full(3, table.get(settings.bucket_bytes, 5.0))
 
-        with mock.patch.object(trials, "_timed_steps", timed):
+        with mock.patch.object(tuning, "_timed_steps", timed):
             return trained("auto")[1]
 
     assert ranks(2, with_clocks_that_disagree) == [2 * MIB] * 2
 
 
 def test_noise_does_not_displace_the_usual_size():
-    assert trials.quickest({1: 0.98, 2: 1.0, 4: 1.2}, usual=2) == 2
-    assert trials.quickest({1: 0.80, 2: 1.0, 4: 1.2}, usual=2) == 1
+    assert tuning.quickest({1: 0.98, 2: 1.0, 4: 1.2}, usual=2) == 2
+    assert tuning.quickest({1: 0.80, 2: 1.0, 4: 1.2}, usual=2) == 1
 
 
 def test_trials_take_only_a_part_of_a_large_model():
     tensors = [Tensor("a", (9,), "float32", frozen=True)]
     tensors += [Tensor(name, (10, 10), "bfloat16", tie="b") for name in "bcd"]
     expected = [Tensor("b", (100,), "bfloat16"), Tensor("c", (25,), "bfloat16")]
-    assert trials.sample(tensors, 250) == expected
+    assert tuning.sample(tensors, 250) == expected
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from hpcshard.comm.group import Group
+from hpcshard.comm.consensus import Group
 from hpcshard.comm.runtime import gpu_at_start, mpi
 from hpcshard.core.errors import HpcshardError
 from hpcshard.device.binding import current_gpu
@@ -81,14 +81,14 @@ def cuda_awareness() -> Awareness:
     return judge(loaded_mpi(), os.environ)
 
 
-def agreed_awareness(everyone: Group) -> Awareness:
+def agreed_awareness(world: Group) -> Awareness:
     """Aware only if every rank is. Collective."""
-    with everyone.failing_together():
+    with world.failing_together():
         mine = cuda_awareness()
-    doubter = everyone.first_rank_with(not mine.aware)
+    doubter = world.first_rank_with(not mine.aware)
     if doubter is None:
         return mine
-    rank, doubt = everyone.broadcast((everyone.job_rank, mine), doubter)
+    rank, doubt = world.broadcast((world.job_rank, mine), doubter)
     return replace(doubt, reason=f"on rank {rank}, {doubt.reason}") if rank else doubt
 
 

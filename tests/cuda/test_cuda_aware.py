@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import hpcshard as hs
-from hpcshard.comm import awareness, transport
-from hpcshard.comm.awareness import Library, judge
-from hpcshard.comm.mesh import groups_of
+from hpcshard.comm import cuda_aware, transport
+from hpcshard.comm.cuda_aware import Library, judge
+from hpcshard.comm.mesh import comms_of
 from support import gpu
 
 
@@ -69,7 +69,7 @@ def test_each_mpi(found, environ, aware, reason):
 def test_the_loaded_mpi_is_asked(ranks):
     def ask():
         with mock.patch.dict(os.environ, HPCSHARD_CUDA_AWARE=""):
-            return awareness.cuda_awareness().reason
+            return cuda_aware.cuda_awareness().reason
 
     (reason,) = ranks(1, ask)
     assert "MPIX_Query_cuda_support returns" in reason or gpu.ON_HARDWARE
@@ -78,11 +78,11 @@ def test_the_loaded_mpi_is_asked(ranks):
 def test_one_rank_in_doubt_makes_all_stage_and_say_so_once(ranks):
     def agree():
         mesh = hs.Mesh(device="cuda")
-        groups = groups_of(mesh)
+        comms = comms_of(mesh)
         transport._warn_once.cache_clear()
         with mock.patch.object(transport, "log") as log:
             with mock.patch.dict(os.environ, HPCSHARD_CUDA_AWARE="10"[mesh.rank]):
-                links = [transport.transport_for(groups.device, groups.everyone) for _ in range(2)]
+                links = [transport.transport_for(comms.device, comms.world) for _ in range(2)]
             with (
                 mock.patch.dict(os.environ, HPCSHARD_CUDA_AWARE=["1", "maybe"][mesh.rank]),
                 pytest.raises(hs.HpcshardError, match="must be 0 or 1, not 'maybe'"),
