@@ -3,6 +3,8 @@
 #   ARGS='-k sampler' is passed on to pytest, and ARGS='step network' to benchmarks/run.py.
 PYTHON ?= python3
 CONDA ?= micromamba
+CONDA_CREATE = @command -v $(CONDA) >/dev/null || { echo 'this needs micromamba, or CONDA=conda' >&2; \
+	exit 1; }; $(CONDA) create --yes --quiet --override-channels --channel conda-forge
 VENV := .venv
 PIP := $(VENV)/bin/python -m pip install --quiet
 SITE_PATH := $(PATH)
@@ -16,7 +18,7 @@ export PATH := $(CURDIR)/$(MPI_WHEEL)/bin:$(PATH)
 export MPI4PY_LIBMPI := $(CURDIR)/$(MPI_WHEEL)/lib
 endif
 
-.PHONY: demo test cuda-mpi lint bench bench-publish test-gpu bench-gpu clean
+.PHONY: demo test cuda-mpi new-python lint bench bench-publish test-gpu bench-gpu clean
 
 demo: $(VENV)/installed $(MPI_WHEEL)
 	$(VENV)/bin/python examples/demo.py
@@ -26,6 +28,9 @@ test: $(VENV)/installed-dev $(MPI_WHEEL)
 
 # For the tests on the mock GPU, which are skipped without it. Only conda-forge has such a build.
 cuda-mpi: $(VENV)/cuda-mpi/bin/mpiexec
+
+# For the test of the exit hook, which has another means from Python 3.12 on.
+new-python: $(VENV)/new-python/bin/python
 
 lint: $(VENV)/installed-dev
 	$(VENV)/bin/ruff check .
@@ -75,9 +80,10 @@ $(VENV)/installed-bench: $(VENV)/installed-dev
 		$(VENV)/bin/python benchmarks/duel.py mlp-float32-1 deepspeed --tiny >/dev/null && touch $@
 
 $(VENV)/cuda-mpi/bin/mpiexec: | $(VENV)/bin/python
-	@command -v $(CONDA) >/dev/null || { echo 'this needs micromamba, or CONDA=conda' >&2; exit 1; }
-	$(CONDA) create --yes --quiet --prefix $(CURDIR)/$(VENV)/cuda-mpi \
-		--override-channels --channel conda-forge 'openmpi=5.0'
+	$(CONDA_CREATE) --prefix $(CURDIR)/$(VENV)/cuda-mpi 'openmpi=5.0'
+
+$(VENV)/new-python/bin/python: | $(VENV)/bin/python
+	$(CONDA_CREATE) --prefix $(CURDIR)/$(VENV)/new-python 'python=3.12'
 
 $(VENV)/mpi/%: | $(VENV)/bin/python
 	$(PIP) --ignore-installed --no-warn-script-location --prefix $@ $*

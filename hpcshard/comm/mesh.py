@@ -147,7 +147,8 @@ def _checked(comm: Intracomm | None) -> Intracomm:
 def place_on_node(group: Group) -> tuple[int, int]:
     """This rank's number on its node, and the lowest rank on that node. Collective."""
     # A rank must keep the GPU that it bound by the launcher's number, which may have another order.
-    key = group.rank if gpu_at_start() is None else launched_local_rank(os.environ)
+    is_job = group.comm.Compare(mpi().COMM_WORLD) in (mpi().IDENT, mpi().CONGRUENT)
+    key = launched_local_rank(os.environ) if is_job and gpu_at_start() is not None else group.rank
     node = group.comm.Split_type(mpi().COMM_TYPE_SHARED, key)
     place = node.rank, node.allreduce(group.rank, mpi().MIN)
     node.Free()

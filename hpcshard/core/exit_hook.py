@@ -74,7 +74,8 @@ def _ending_traceback() -> TracebackType | None:
     for trace in gc.get_objects():
         if type(trace) is TracebackType:
             frame = trace.tb_frame
-            is_main = frame.f_back is None and frame.f_globals.get("__name__") == "__main__"
-            if is_main and frame.f_code.co_name == "<module>" and trace.tb_lasti == frame.f_lasti:
+            place = frame.f_globals.get("__name__"), frame.f_code.co_name
+            is_main = place in (("__main__", "<module>"), ("runpy", "_run_module_as_main"))
+            if is_main and frame.f_back is None and trace.tb_lasti == frame.f_lasti:
                 return trace
     return None

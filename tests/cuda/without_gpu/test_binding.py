@@ -16,7 +16,7 @@ def seeing(masks, script):
     return f"""if True:
         import os
         rank = int(os.environ["OMPI_COMM_WORLD_RANK"])
-        os.environ["CUDA_VISIBLE_DEVICES"] = {masks}[rank]
+        os.environ["CUDA_VISIBLE_DEVICES"] = {masks}[int(os.environ["OMPI_COMM_WORLD_LOCAL_RANK"])]
         import cupy, numpy as np, pytest, hpcshard as hs
         {script}
     """
@@ -29,14 +29,16 @@ def seeing(masks, script):
 )
 def test_the_node_local_rank_chooses_the_gpu(mpiexec, masks, cards):
     script = """
+        from hpcshard.comm.runtime import gpu_at_start
         from hpcshard.device.binding import bind_gpu
         from support import gpu, problem
         mesh, opt = problem.build(mesh={"device": "cuda"})
         problem.train(opt, mesh, 1, gpu.gradients)
         assert opt.params["pair"].data.device_id == cupy.cuda.runtime.getDevice()
-        bus_ids = mesh.sharding.gather(bind_gpu(mesh.local_rank).bus_id)
+        assert gpu_at_start() == cupy.cuda.runtime.getDevice()
+        bus_ids = mesh.sharding.gather((mesh.local_rank, bind_gpu(mesh.local_rank).bus_id))
         if rank == 0:
-            print(*bus_ids)
+            print(*(bus_id for _, bus_id in sorted(bus_ids)))
     """
     job = mpiexec(3, "-c", seeing(masks, script))
     assert job.stdout.split() == [f"0000:0{card}:00.0" for card in cards]
