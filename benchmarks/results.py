@@ -72,9 +72,10 @@ class Results:
             tables = part(name).tables(self.figures.get(name, {}))
             blocks |= {f"{name}.{key}": text for key, text in tables.items()}
         blocks["losses"] = losses.as_table(self.figures)
-        blocks["targets"] = targets.as_table(self.figures)
         if problems := list(self.problems()):
-            blocks["targets"] += "\n\n" + table(["Measurement", "Problem"], problems)
+            blocks["losses"] += "\n\n" + table(["Measurement", "Problem"], problems)
+        agreement, _ = targets.verdicts(self.figures)[targets.SAME_UPDATE]
+        blocks["agreement"] = f"{agreement or 'Not measured'}."
         return blocks
 
     def fill(self, page):

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
+import targets
 from contest.cases import Case
 from harness import Unavailable
 from parts.training import PEERS
@@ -63,7 +64,8 @@ def report(results, names):
     folder, blocks = results.path.parent, results.blocks()
     texts = {name: f"## {name}\n\n{text}\n" for name, text in blocks.items()}
     (folder / "results.md").write_text("\n".join(texts.values()))
-    print(*(texts[n] for n in texts if n.split(".")[0] in (*names, "losses", "targets")), sep="\n")
+    print(*(texts[n] for n in texts if n.split(".")[0] in (*names, "losses")), sep="\n")
+    print(f"## targets\n\n{targets.as_table(results.figures)}\n")
     (folder / PLOT).unlink(missing_ok=True)
     if results.figures.get("training") and find_spec("matplotlib"):
         from plot import draw

@@ -1,4 +1,4 @@
-"""What hpcshard is meant to reach, and whether the figures of a run do."""
+"""What hpcshard is meant to reach, and whether a run's figures do. Printed, but not published."""
 
 import contextlib
 from functools import partial
@@ -11,6 +11,7 @@ from tables import duration, median, ratio, table, times
 MLP = training.HEADLINE
 WHOLE, SHARDED = training.PEERS["whole"], training.PEERS["sharded"]
 EVERY_PEER = (*WHOLE, *SHARDED)
+SAME_UPDATE = "All contenders compute the same update"
 LINEAR = 11
 """Ten times, and a tenth more for the spread."""
 
@@ -119,7 +120,7 @@ TARGETS = {
     "MLP, 8 microbatches: `stage=1` faster than the others": partial(
         faster, "mlp-float32-8", WHOLE, 1
     ),
-    "All contenders compute the same update": same_weights,
+    SAME_UPDATE: same_weights,
     "No fast path changes a bit": same_digest,
     **{
         f"{name}: `accumulate` + `step` of 1 tensor within the floor": partial(over_floor, name)

@@ -11,11 +11,12 @@ from tables import table
 import hpcshard as hs
 
 MICROBATCHES, STEPS = 4, 2
-BEFORE_TUNING = {
+EXPECTED = {
     1000: "5974951a4923f506f6f4280dc8354962",
     5_000_000: "2f842ef6a4d31a6af547c9d12f640788",
 }
-"""By the largest tensor's size, from commit c33c833. No optimization may change these."""
+"""By the largest tensor's size, as commit c33c833 gave them. No optimization may change these."""
+RECORDED = "recorded"
 
 
 def trained_digest(largest):
@@ -35,14 +36,14 @@ def trained_digest(largest):
 
 
 def sections(suite):
-    largest = (min if suite.tiny else max)(BEFORE_TUNING)
+    largest = (min if suite.tiny else max)(EXPECTED)
     run = partial(suite.pool.run, trained_digest, largest)
 
     def over_tcp():
         with linked_namespaces() as link:
             return run(site=link.site)
 
-    yield "The code before it was tuned (recorded)", lambda: BEFORE_TUNING[largest]
+    yield RECORDED, lambda: EXPECTED[largest]
     yield "1 rank", partial(run, ranks=1)
     yield "1 rank, 2 threads", partial(run, ranks=1, site=HERE.with_env({"OMP_NUM_THREADS": "2"}))
     for name in WHEELS:
@@ -51,5 +52,5 @@ def sections(suite):
 
 
 def tables(figures):
-    rows = [[where, f"`{digest[:16]}`"] for where, digest in figures.items()]
+    rows = [[where, f"`{digest[:16]}`"] for where, digest in figures.items() if where != RECORDED]
     return {"digests": table(["Trained on", "Digest"], rows)}

@@ -54,5 +54,5 @@ def test_wrong_weights_are_a_failure(tmp_path):
 
     results = Results(tmp_path / "results.json")
     results.figures.update(figures_with(agrees=False))
-    assert "failed: the weights are wrong" in results.blocks()["targets"]
+    assert "failed: the weights are wrong" in results.blocks()["losses"]
     assert "WRONG WEIGHTS" in results.blocks()["training.whole"]
