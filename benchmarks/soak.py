@@ -25,7 +25,7 @@ from harness import ENVIRONMENT
 
 import hpcshard as hs
 from hpcshard.checkpoint.folders import checkpoints_in, set_aside_in
-from hpcshard.checkpoint.summary import problems_of
+from hpcshard.checkpoint.reader import problems_of
 
 KEEP = 2
 LAUNCH_SECONDS = 300

@@ -7,20 +7,20 @@ import os
 import shutil
 import tempfile
 import time
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import psutil
 from harness import join_gloo, take_turns
+from msgspec.structs import replace
 from tables import duration, table, timing
 
 import hpcshard as hs
-from hpcshard.checkpoint.index_file import index_bytes, parse_index, read_index
+from hpcshard.checkpoint.index import index_bytes, parse_index, read_index
 from hpcshard.checkpoint.plan import entries_of, plan_reads
 from hpcshard.checkpoint.run_folder import RunFolder
-from hpcshard.checkpoint.writer import StoreShape, blueprint_of
+from hpcshard.checkpoint.writer import StoreShape, template_of
 from hpcshard.sharding.engine import engine_of
 from hpcshard.sharding.layout import Tensor, plan_layout
 
@@ -189,7 +189,7 @@ def index_for(layout, folder):
     hs.save(folder, hs.ShardedOptimizer({"w": np.ones(1)}, hs.AdamW(), hs.Mesh()))
     slots = tuple((slot, "float32") for slot in SLOTS)
     store = StoreShape("float32", tuple(b.slice_length for b in layout.buckets), slots)
-    parts = {"stage0": blueprint_of(layout.replicas, (store,)).part}
+    parts = {"stage0": template_of(layout.replicas, (store,)).part}
     entries = entries_of(layout, "stage0")
     updates = dict.fromkeys(entries, 1000)
     return replace(read_index(folder), parts=parts, parameters=entries, updates=updates)

@@ -1,23 +1,28 @@
 """The public functions on single checkpoints."""
 
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
-from hpcshard.checkpoint.files import PathLike
+from hpcshard.checkpoint.files import PathLike, path_of
 from hpcshard.checkpoint.folders import checkpoints_at
-from hpcshard.checkpoint.loading import load_checkpoint
+from hpcshard.checkpoint.loading import load_checkpoint, on_first_rank
 from hpcshard.checkpoint.saving import Save, Saver
-from hpcshard.checkpoint.together import agreed_path, on_first_rank
 from hpcshard.checkpoint.warm_start import WeightsReport, start_from
 from hpcshard.checkpoint.weights import read_weights as read_weights
+from hpcshard.comm.consensus import Group
 from hpcshard.sharding.engine import Engine, Trainable, engine_of
 
 
 def save(dir: PathLike, opt: Trainable, extra: Any = None) -> None:
-    """Write a checkpoint to the folder `dir`, atomically replacing any that is there. Collective.
+    """Write a checkpoint of `opt`, atomically replacing any in the same folder. Collective.
 
-    `extra` holds JSON values and NumPy arrays. Rank 0's is saved.
+    Args:
+        dir: The checkpoint's folder, on a file system that all ranks share.
+        opt: A ShardedOptimizer, a Pipeline, or the optimizer that `hpcshard.torch.shard` returns.
+        extra: JSON values and NumPy arrays, which `load` returns. Rank 0's is saved.
     """
     with _collective("save", opt) as engine:
         world = engine.comms.world
@@ -26,9 +31,11 @@ def save(dir: PathLike, opt: Trainable, extra: Any = None) -> None:
 
 
 def load(dir: PathLike, opt: Trainable) -> Any:
-    """Restore `opt` from a checkpoint, or a run folder's newest, and return `extra`. Collective.
+    """Restore `opt` from a checkpoint, and return the `extra` saved with it. Collective.
 
-    It may have been saved on any mesh. After an error, `opt` is as it was.
+    Args:
+        dir: A checkpoint that was saved on any mesh, or a run folder for its newest.
+        opt: An optimizer with the same model and rule. After an error, it is as it was.
     """
     with _collective("load", opt) as engine:
         world = engine.comms.world
@@ -39,11 +46,23 @@ def load(dir: PathLike, opt: Trainable) -> Any:
 def load_weights(path: PathLike | Mapping[str, Any], opt: Trainable) -> WeightsReport:
     """Set the weights and buffers of `opt`, but not its step or moments. Collective.
 
-    `path` is anything that `read_weights` takes, or a mapping of names to arrays. Floats are cast
-    to the model's dtypes. Returns the `.missing` and `.unexpected` names.
+    Returns the `.missing` and `.unexpected` names.
+
+    Args:
+        path: Anything that `read_weights` takes, or a mapping of names to arrays.
+        opt: As for `save`. Floats are cast to its model's dtypes.
     """
     with _collective("load_weights", opt) as engine:
         return start_from(path, engine)
+
+
+def agreed_path(group: Group, argument: str, value: PathLike) -> Path:
+    """Rank 0's absolute path, once all ranks are known to have given the same. Collective."""
+    with group.failing_together():
+        path = path_of(argument, value)
+    # As given: nodes may know one working directory by different names.
+    group.require_same("the path", {argument: os.fspath(value)})
+    return group.broadcast(path)
 
 
 @contextmanager

@@ -42,7 +42,7 @@ def damage(path: Path, problem: str) -> DamageError:
 
 
 def path_of(argument: str, value: object) -> Path:
-    """Absolute, so that a later change of directory cannot redirect a background write."""
+    """An absolute path, so that a later change of directory cannot redirect a background write."""
     text = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(text, str) or not text or "\0" in text:
         raise HpcshardError(f"{argument} must be a path, not {value!r}")
@@ -58,8 +58,8 @@ def explained(action: str, path: Path) -> Iterator[None]:
         raise _explanation(action, path, error) from None
 
 
-def read_failure(path: Path, error: OSError) -> HpcshardError:
-    """For a file that a checkpoint must hold."""
+def _read_failure(path: Path, error: OSError) -> HpcshardError:
+    """The error for a file that a checkpoint must hold, but that cannot be read."""
     # A folder that is gone as a whole was pruned, or is not mounted on this node.
     if error.errno == errno.ENOENT and os.access(path.parent, os.F_OK):
         return damage(path, "is missing")
@@ -73,10 +73,10 @@ def read_failure(path: Path, error: OSError) -> HpcshardError:
 def open_regular(path: Path) -> tuple[int, int]:
     """A descriptor to read from, and the file's size. Never blocks on a pipe."""
     try:
-        descriptor = _patiently(os.open, path, os.O_RDONLY | os.O_NONBLOCK)
+        descriptor = _retrying(os.open, path, os.O_RDONLY | os.O_NONBLOCK)
         status = os.fstat(descriptor)
     except OSError as error:
-        raise read_failure(path, error) from None
+        raise _read_failure(path, error) from None
     if not stat.S_ISREG(status.st_mode):
         os.close(descriptor)
         raise damage(path, "is not a regular file")
@@ -87,9 +87,9 @@ def open_regular(path: Path) -> tuple[int, int]:
 def read_into(descriptor: int, path: Path, out: memoryview, at: int) -> None:
     while out:
         try:
-            count = _patiently(os.preadv, descriptor, [out], at)
+            count = _retrying(os.preadv, descriptor, [out], at)
         except OSError as error:
-            raise read_failure(path, error) from None
+            raise _read_failure(path, error) from None
         if not count:
             raise damage(path, "ends early")
         out, at = out[count:], at + count
@@ -156,8 +156,8 @@ def names_in(folder: Path) -> list[str]:
     return sorted(entry.name for entry in folder.iterdir())
 
 
-def _patiently(call: Callable[..., int], *arguments: Any) -> int:
-    """Lustre and NFS give I/O errors while a client reconnects."""
+def _retrying(call: Callable[..., int], *arguments: Any) -> int:
+    """Repeat a call after I/O errors, which Lustre and NFS give while a client reconnects."""
     for pause in _RETRY_PAUSES:
         try:
             return call(*arguments)

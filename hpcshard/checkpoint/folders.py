@@ -13,8 +13,7 @@ from pathlib import Path
 
 from hpcshard.checkpoint.claim import claims_in
 from hpcshard.checkpoint.files import DamageError, explained, make_folder, names_in, sync_folder
-from hpcshard.checkpoint.index import Index, file_name
-from hpcshard.checkpoint.index_file import INDEX_NAME, PART_NAME, SUFFIX, read_index
+from hpcshard.checkpoint.index import INDEX_NAME, PART_NAME, SUFFIX, Index, file_name, read_index
 from hpcshard.core.errors import HpcshardError
 
 _OWN_FILE = re.compile(
@@ -64,12 +63,12 @@ class Destination:
         return self.folder / f"hpcshard-index{self.suffix}.json"
 
     def missing(self, index: Index) -> list[str]:
-        """A file takes its name only once it is complete and on disk."""
+        """The files still to come. Each takes its name only once it is complete and on disk."""
         with explained("list", self.folder):
             return sorted(_files_of(index) - set(names_in(self.folder)))
 
     def commit(self, index: Index, confirm: Callable[[], None]) -> None:
-        """`confirm` may refuse at the last moment: a sync can stall for minutes."""
+        """Sync and rename. `confirm` may refuse in between: a sync can stall for minutes."""
         with explained("commit", self.path):
             for name in self.missing(index):
                 if not (self.folder / name).exists():  # An NFS client's listing can lag.
@@ -97,7 +96,7 @@ class Destination:
                 _remove_files(self.path, lambda name: self.suffix in name)
 
     def _is_committed(self) -> bool:
-        """Raises if that cannot be told, since the files may then be the checkpoint."""
+        """Raises if it cannot tell, since the files may then be the checkpoint."""
         names = names_in(self.path)
         if self.index_path.name in names or INDEX_NAME not in names:
             return False
@@ -109,7 +108,7 @@ def step_folder(run: Path, step: int) -> Path:
 
 
 def checkpoints_in(run: Path) -> dict[int, Path]:
-    """Oldest first. An emptied folder counts, as damaged; one with only others' files does not."""
+    """A run's checkpoints by step, oldest first."""
     found = {}
     for name in names_in(run):
         if (match := re.fullmatch(STEP_NAME, name)) and _counts_as_checkpoint(run / name):
@@ -126,12 +125,12 @@ def is_own_name(name: str) -> bool:
 
 
 def is_checkpoint(folder: Path) -> bool:
-    """Whether sound or not."""
+    """Whether the folder is a checkpoint, sound or not."""
     return any(map(is_own_name, names_in(folder)))
 
 
 def checkpoints_at(path: Path) -> list[Path]:
-    """Those of a run folder, oldest first, or else the one that `path` is."""
+    """The checkpoints of a run folder, oldest first, or else the one that `path` is."""
     with explained("read", path):
         if not path.is_dir():
             state = "is a file" if path.exists() else "does not exist"
@@ -150,7 +149,7 @@ def set_aside(checkpoint: Path) -> Path:
 
 
 def prune(run: Path, saved: int, keep: int, keep_every: int | None) -> None:
-    """Call only once step `saved` is committed. It is the first of the `keep`."""
+    """Remove old checkpoints. Step `saved` must be committed, and is the first of the `keep`."""
     older = {step: path for step, path in checkpoints_in(run).items() if step < saved}
     for step in sorted(older, reverse=True)[keep - 1 :]:
         path = older[step]
@@ -160,7 +159,7 @@ def prune(run: Path, saved: int, keep: int, keep_every: int | None) -> None:
 
 
 def remove_leftovers(parent: Path, name_pattern: str) -> None:
-    """The hidden folders of killed saves and prunings."""
+    """Remove the hidden folders of killed saves and prunings."""
     leftover = re.compile(rf"\.({name_pattern})\.(saving|pruning)-[0-9a-f]{{8}}")
     for match in filter(None, map(leftover.fullmatch, names_in(parent))):
         path = parent / match[0]
@@ -170,7 +169,7 @@ def remove_leftovers(parent: Path, name_pattern: str) -> None:
 
 
 def remove_strays(checkpoint: Path) -> None:
-    """The files of a replaced checkpoint, or of a killed attempt to replace this one.
+    """Remove the files of a replaced checkpoint, or of a killed attempt to replace this one.
 
     An attempt that only stalled loses its index first, so that it cannot commit meanwhile.
     """
@@ -183,6 +182,7 @@ def remove_strays(checkpoint: Path) -> None:
 
 
 def _counts_as_checkpoint(path: Path) -> bool:
+    """An emptied folder counts, as damaged. One with only others' files does not."""
     try:
         inside = names_in(path)
     except NotADirectoryError:
@@ -201,7 +201,7 @@ def _hidden(path: Path, purpose: str, tag: str) -> Path:
 
 
 def _retire(folder: Path, checkpoint: Path) -> None:
-    """Renamed first, a half-removed folder can be neither loaded nor committed."""
+    """Remove a folder. Renamed first, a half-removed one can be neither loaded nor committed."""
     if all(map(is_own_name, names_in(folder))):
         folder = folder.rename(_hidden(checkpoint, "pruning", secrets.token_hex(4)))
     _remove(folder)

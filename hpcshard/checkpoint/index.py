@@ -1,16 +1,34 @@
-"""What a checkpoint holds and where: the records of its index. Pure. See docs/format.md."""
+"""A checkpoint's index: its records, and its file of JSON under a checksum. See docs/format.md.
 
+Nothing in an index is trusted until it is checked.
+"""
+
+import json
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from functools import cached_property
-from itertools import accumulate
-from typing import Any
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import Annotated, Any, TypeAlias
 
+import msgspec
 import xxhash
+from msgspec import Meta, Struct
 
-from hpcshard.checkpoint.elements import known_dtype
+from hpcshard.checkpoint.files import damage, open_regular, read_into
+from hpcshard.checkpoint.values import MAX_DIMENSIONS, array_keys, dtype_named, known_dtype
+from hpcshard.core.dtypes import DTYPES, wide
+from hpcshard.core.errors import HpcshardError
 from hpcshard.core.grid import Grid
+from hpcshard.core.version import VERSION
+
+FORMAT = 1
+INDEX_NAME = "hpcshard-index.json"
+PART_NAME = r"(stage|arrays)[0-9]{1,9}"
+SUFFIX = r"(\.[0-9a-f]{8})?"
 
 WEIGHT = "weight"
 """The slot that every store has."""
@@ -18,21 +36,29 @@ WEIGHT = "weight"
 CHECKSUM_BYTES = 8
 STAMP_BYTES = 16
 
+MAX_INDEX_BYTES = 64 << 20
+_MAX_COUNT = 1 << 60
+_MAX_FILES = 1 << 20
+_MAX_BLOCK = _MAX_METADATA = 16 << 20
 
-@dataclass(frozen=True)
-class Slot:
+_FORMAT_FIELD = re.compile(rb'\{\s*"format":\s*([0-9]{1,9})\s*,')
+_FIRST_LINE = b'{"format": %d, "xxh3": "%s",\n'
+
+Count: TypeAlias = Annotated[int, Meta(ge=0, le=_MAX_COUNT)]
+
+
+class Slot(Struct, frozen=True):
     """One flat dataset in every file of a part, by its position in bytes."""
 
     dtype: str
-    at: int
-    checksums_at: int
+    at: Count
+    checksums_at: Count
 
 
-@dataclass(frozen=True)
-class Store:
+class Store(Struct, frozen=True, dict=True):
     """Buckets that share their slots. File f holds slice f of each bucket, end to end."""
 
-    widths: tuple[int, ...]
+    widths: tuple[Count, ...]
     """For each bucket, the elements in one slice."""
     slots: dict[str, Slot]
 
@@ -41,20 +67,19 @@ class Store:
         return [0, *accumulate(self.widths)]
 
 
-@dataclass(frozen=True)
-class Part:
+class Part(Struct, frozen=True, dict=True):
     """Files of one size and structure, one for each rank that wrote them."""
 
-    files: int
-    size: int
-    block: int
+    files: Annotated[int, Meta(gt=0, le=_MAX_FILES)]
+    size: Count
+    block: Annotated[int, Meta(gt=0, le=_MAX_BLOCK)]
     """The bytes under one checksum. Blocks start afresh with each slice."""
-    stamp_at: int
+    stamp_at: Count
     stores: dict[str, Store]
 
     @cached_property
     def first_blocks(self) -> dict[tuple[str, str], list[int]]:
-        """For each store and slot, the number of blocks before each slice, and in all."""
+        """The result of `first_blocks` for each store and slot."""
         return {
             (store_name, name): first_blocks(store.widths, slot.dtype, self.block)
             for store_name, store in self.stores.items()
@@ -72,19 +97,19 @@ class Part:
         return extents
 
 
-@dataclass(frozen=True)
-class Piece:
+class Piece(Struct, frozen=True):
     """The next `length` elements of an array lie at `offset` in a bucket."""
 
-    bucket: int
-    offset: int
-    length: int
+    bucket: Count
+    offset: Count
+    length: Count
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(Struct, frozen=True):
+    """One array, and where its elements lie."""
+
     dtype: str
-    shape: tuple[int, ...]
+    shape: tuple[Count, ...]
     part: str
     store: str
     pieces: tuple[Piece, ...]
@@ -98,41 +123,40 @@ class Entry:
         return self.size * known_dtype(self.dtype).itemsize
 
 
-@dataclass(frozen=True)
-class Resize:
+class Resize(Struct, frozen=True):
     """From this step on, the run had this mesh."""
 
-    step: int
+    step: Count
     mesh: Grid
 
 
-@dataclass(frozen=True)
-class Scale:
+class DynamicScale(Struct, frozen=True):
     value: float
-    good_steps: int
+    good_steps: Count
 
 
-@dataclass(frozen=True)
-class Index:
-    id: str
-    suffix: str
+class Index(Struct, frozen=True, kw_only=True):
+    """What a checkpoint holds. Unknown keys are ignored, so that later releases can add some."""
+
+    id: Annotated[str, Meta(pattern=r"^[0-9a-f]{32}\Z")]
+    suffix: Annotated[str, Meta(pattern=rf"^{SUFFIX}\Z")]
     """Sets the files' names apart from those of a checkpoint that this one replaced."""
-    step: int
+    step: Count
     time: str
     rule: str
-    loss_scale: Scale | None
-    sampler: dict[str, Any] | None
+    loss_scale: DynamicScale | None = None
+    sampler: dict[str, Any] | None = None
     environment: dict[str, str]
-    history: tuple[Resize, ...]
-    parts: dict[str, Part]
+    history: Annotated[tuple[Resize, ...], Meta(min_length=1)]
+    parts: dict[Annotated[str, Meta(pattern=rf"^{PART_NAME}\Z")], Part]
     parameters: dict[str, Entry]
-    updates: dict[str, int]
+    updates: dict[str, Count]
     """For each trained parameter, how often it has been updated."""
     ties: dict[str, str]
     buffers: dict[str, Entry]
     arrays: dict[str, Entry]
     """Those that `extra` and `attachments` refer to."""
-    extra: Any
+    extra: Any = None
     attachments: tuple[dict[str, Any], ...]
     """For each pipeline stage."""
 
@@ -150,6 +174,7 @@ class Index:
 
 
 def first_blocks(widths: tuple[int, ...], dtype: str, block: int) -> list[int]:
+    """The number of blocks before each slice, and in all."""
     itemsize = known_dtype(dtype).itemsize
     return [0, *accumulate(-(-width * itemsize // block) for width in widths)]
 
@@ -159,11 +184,151 @@ def file_name(part: str, number: int, suffix: str) -> str:
 
 
 def file_key(checkpoint_id: str, part: str, number: int) -> int:
-    """Seeds a file's checksums, so that they hold for no other file."""
+    """The seed of a file's checksums, so that they hold for no other file."""
     return xxhash.xxh3_64_intdigest(f"{checkpoint_id}/{part}/{number}".encode())
 
 
 def block_checksums(data: memoryview, block: int, key: int, at: int) -> list[int]:
-    """For whole blocks that start at byte `at` of the file. The last may be short."""
+    """The checksums of whole blocks that start at byte `at` of the file. The last may be short."""
     checksum = xxhash.xxh3_64_intdigest
     return [checksum(data[i : i + block], key ^ (at + i)) for i in range(0, len(data), block)]
+
+
+def gaps(extents: Iterable[tuple[int, int]], size: int) -> list[tuple[int, int]]:
+    """The (position, length) of what `extents` leave of a file."""
+    found, end = [], 0
+    for at, length in [*sorted(extent for extent in extents if extent[1]), (size, 0)]:
+        if at != end:
+            found.append((end, at - end))
+        end = at + length
+    return found
+
+
+def index_bytes(index: Index) -> bytes:
+    """The index as a file. Refuses one that could not be read back."""
+    try:
+        _check(index)
+    except ValueError as error:
+        raise HpcshardError(f"this state cannot be saved: {error}") from None
+    # As in `parse_index`, the text is the standard library's work.
+    encoder = json.JSONEncoder(default=msgspec.to_builtins, allow_nan=False, separators=(",", ":"))
+    lines = (f'"{k}": {encoder.encode(v)}' for k, v in msgspec.structs.asdict(index).items())
+    data = sealed((",\n".join(lines) + "}\n").encode())
+    if len(data) > MAX_INDEX_BYTES:
+        raise HpcshardError(
+            f"the checkpoint's index would take {len(data) >> 20} MiB, but the limit is "
+            f"{MAX_INDEX_BYTES >> 20}. Keep long lists in `extra` as NumPy arrays"
+        )
+    return data
+
+
+def sealed(body: bytes) -> bytes:
+    """Put the first line, with its checksum, before all the others."""
+    return _FIRST_LINE % (FORMAT, xxhash.xxh3_128_hexdigest(body).encode()) + body
+
+
+def read_index(folder: Path) -> Index:
+    return parse_index(read_index_bytes(folder), folder)
+
+
+def read_index_bytes(folder: Path) -> bytes:
+    """The verified file. Refuses a newer format first, since that may follow other rules."""
+    path = folder / INDEX_NAME
+    descriptor, size = open_regular(path)
+    try:
+        data = bytearray(size if size <= MAX_INDEX_BYTES else 64)
+        read_into(descriptor, path, memoryview(data), 0)
+    finally:
+        os.close(descriptor)
+    found = _FORMAT_FIELD.match(data)
+    if found and int(found[1]) > FORMAT and not _is_one_bit_off(bytes(data)):
+        raise HpcshardError(
+            f"{path} has checkpoint format {int(found[1])}, which is newer than hpcshard "
+            f"{VERSION} can read (format {FORMAT}). Upgrade hpcshard"
+        )
+    if size > MAX_INDEX_BYTES:
+        raise damage(path, f"has {size} bytes, which is more than any index")
+    if data != sealed(bytes(data.partition(b"\n")[2])):
+        raise damage(path, "does not match its checksum")
+    return bytes(data)
+
+
+def parse_index(data: bytes, folder: Path) -> Index:
+    try:
+        # msgspec's own parser refuses lone surrogates, which names and `extra` may hold.
+        index = msgspec.convert(json.loads(data), Index)
+        _check(index)
+    except (msgspec.ValidationError, ValueError, RecursionError) as error:
+        raise damage(folder / INDEX_NAME, f"is not a valid index ({str(error)[:300]})") from None
+    return index
+
+
+def _is_one_bit_off(data: bytes) -> bool:
+    """Whether this is a sound index of this format, but for one bit of its first line.
+
+    The checksum leaves the format's number out, and one bit turns a 1 into a 3, 5 or 9. A later
+    format must compute its checksum otherwise, so that it is never taken for such an index.
+    """
+    first, _, body = data.partition(b"\n")
+    expected = sealed(body).partition(b"\n")[0]
+    difference = int.from_bytes(first, "big") ^ int.from_bytes(expected, "big")
+    return difference.bit_count() == 1
+
+
+def _check(index: Index) -> None:
+    """Raises ValueError for what the records' annotations cannot rule out."""
+    axes = (length for resize in index.history for length in vars(resize.mesh).values())
+    _require(all(0 <= length <= _MAX_COUNT for length in axes), "the history has a bad mesh")
+    _require(not index.loss_scale or 0 < index.loss_scale.value < math.inf, "a bad loss scale")
+    for name, part in index.parts.items():
+        _check_part(name, part)
+    entries = [*index.parameters.items(), *index.buffers.items(), *index.arrays.items()]
+    for name, entry in entries:
+        _require(_is_placed(entry, index), f"{name!r} does not fit the place given for it")
+    claimed = sum(entry.size for _, entry in entries)
+    stored = sum(p.files * s.starts[-1] for p in index.parts.values() for s in p.stores.values())
+    _require(claimed <= stored, "the arrays have more elements than the files")
+    for name, entry in index.parameters.items():
+        _require(entry.dtype in DTYPES, f"parameter {name!r} has dtype {entry.dtype}")
+        for slot_name, slot in index.store_of(entry).slots.items():
+            _require(slot_name == WEIGHT or slot.dtype == wide(entry.dtype), "a bad slot dtype")
+    for alias, name in index.ties.items():
+        _require(name in index.parameters or name in index.buffers, f"{alias!r} is tied to nothing")
+    for name, uses in Counter([*index.parameters, *index.ties, *index.buffers]).items():
+        _require(uses == 1, f"{name!r} names more than one parameter, alias or buffer")
+    for value in (index.extra, *(v for stage in index.attachments for v in stage.values())):
+        _require(index.arrays.keys() >= set(array_keys(value)), "a value names no array")
+
+
+def _check_part(name: str, part: Part) -> None:
+    for store in part.stores.values():
+        _require(WEIGHT in store.slots, f"a store of {name} has no weights")
+        for slot in store.slots.values():
+            _require(dtype_named(slot.dtype) is not None, f"{slot.dtype!r} is not a dtype")
+    metadata = [length for _, length in gaps(part.extents, part.size)]
+    is_sound = min(metadata, default=0) > 0 and sum(metadata) <= _MAX_METADATA
+    _require(is_sound, f"the datasets of {name} do not fit files of {part.size} bytes")
+
+
+def _is_placed(entry: Entry, index: Index) -> bool:
+    part = index.parts.get(entry.part)
+    store = part.stores.get(entry.store) if part else None
+    return (
+        part is not None
+        and store is not None
+        and entry.dtype == store.slots[WEIGHT].dtype
+        and len(entry.shape) <= MAX_DIMENSIONS
+        and math.prod(filter(None, entry.shape)) <= _MAX_COUNT >> 20
+        and sum(piece.length for piece in entry.pieces) == entry.size
+        and all(first.bucket < second.bucket for first, second in pairwise(entry.pieces))
+        and all(
+            piece.bucket < len(store.widths)
+            and piece.offset + piece.length <= store.widths[piece.bucket] * part.files
+            for piece in entry.pieces
+        )
+    )
+
+
+def _require(condition: object, problem: str) -> None:
+    if not condition:
+        raise ValueError(problem)

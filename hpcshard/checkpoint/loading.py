@@ -1,41 +1,44 @@
 """Restores an optimizer from a checkpoint of any layout: wholly, or not at all."""
 
 import contextlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from hpcshard.checkpoint.elements import bytes_of, known_dtype
-from hpcshard.checkpoint.fit import check_fit, check_sampler, kinds_of_buffers
-from hpcshard.checkpoint.index import Entry, Index
-from hpcshard.checkpoint.index_file import parse_index, read_index_bytes
+from hpcshard.checkpoint.index import Entry, Index, parse_index, read_index_bytes
 from hpcshard.checkpoint.plan import Copy, plan_reads
-from hpcshard.checkpoint.provenance import continue_from
 from hpcshard.checkpoint.reader import Reader
-from hpcshard.checkpoint.snapshot import Snapshot
-from hpcshard.checkpoint.together import broadcast_into, on_first_rank
-from hpcshard.checkpoint.values import array_keys, decode
+from hpcshard.checkpoint.saving import Snapshot, environment_of
+from hpcshard.checkpoint.values import array_keys, bytes_of, decode, known_dtype, name_of
+from hpcshard.comm.consensus import Group
 from hpcshard.core.checks import listed
 from hpcshard.core.dtypes import DTYPES, HostArray
 from hpcshard.core.errors import HpcshardError
 from hpcshard.sharding.engine import Engine
 from hpcshard.sharding.layout import Bucket
+from hpcshard.sharding.rules import UPDATE_RULES
 from hpcshard.sharding.settings import LossScale
-from hpcshard.sharding.state import MASTER, WEIGHT
+from hpcshard.sharding.state import MASTER, WEIGHT, ResumeHistory
+
+T = TypeVar("T")
+DtypeAndShape: TypeAlias = tuple[str, tuple[int, ...]]
+
+_REMEDY = "To start from its weights alone, use hpcshard.load_weights"
+_MESSAGE_BYTES = 1 << 30
 
 
 def load_checkpoint(
     folder: Path, engine: Engine, sampler: Mapping[str, int] | None = None
 ) -> tuple[Index, Any]:
-    """Returns the index and `extra`. Collective. After an error, the state is as it was."""
+    """Restore `engine`, and return the index and `extra`. Collective. An error changes nothing."""
     world = engine.comms.world
     engine.wait_for_framework()
     index = parse_index(on_first_rank(world, lambda: read_index_bytes(folder)), folder)
-    check_fit(folder, index, engine, kinds_of_buffers(engine))
-    check_sampler(folder, index, sampler)
+    _check_model(folder, index, engine)
+    _check_sampler(folder, index, sampler)
     attachments = _attachments_for(index, engine)
     plan = plan_reads(index, engine.layout, engine.slice_index)
 
@@ -47,7 +50,7 @@ def load_checkpoint(
             for _, copies in plan:
                 for span, _ in copies:
                     reader.check(span.part, span.file)
-            undo = _Undo(engine, attachments)
+            rollback = _Rollback(engine, attachments)
         try:
             with world.failing_together():
                 for bucket, copies in plan:
@@ -56,7 +59,7 @@ def load_checkpoint(
                 for name, value in attachments.items():
                     engine.stateful[name].restore(decode(value, arrays.__getitem__))
         except HpcshardError:
-            undo.apply()
+            rollback.apply()
             raise
 
     for name, array in buffers.items():
@@ -64,12 +67,12 @@ def load_checkpoint(
     _restore_counts(index, engine)
     engine.discard_step()
     engine.all_gather_params()
-    continue_from(index, engine)
+    _continue_history(index, engine)
     return index, decode(index.extra, arrays.__getitem__)
 
 
-class _Undo:
-    """Data are verified where they land, so this keeps what they overwrite.
+class _Rollback:
+    """What a load overwrites, kept because data are verified only where they land.
 
     Before the first update, as on a resume, that is only the weights.
     """
@@ -89,7 +92,7 @@ class _Undo:
 
     def apply(self) -> None:
         engine = self._engine
-        self._snapshot.put_back()
+        self._snapshot.restore()
         if self._is_fresh:
             for bucket in engine.layout.updated_buckets:
                 engine.seed_master(bucket)
@@ -101,7 +104,7 @@ class _Undo:
 
 
 def _read_slices(reader: Reader, engine: Engine, bucket: Bucket, copies: list[Copy]) -> None:
-    """A slot that was not saved starts afresh: a moment from zero, a master from its weight."""
+    """Fill a bucket's slots. An unsaved moment starts from zero, a master from its weight."""
     slices: dict[str, HostArray] = {}
     for slot, dtype in engine.slots(bucket).items():
         live = engine.owned(bucket, slot)
@@ -131,7 +134,7 @@ def _restore_counts(index: Index, engine: Engine) -> None:
 
 
 def _attachments_for(index: Index, engine: Engine) -> dict[str, Any]:
-    """Each comes from the same stage if that has it, or else from the first that does."""
+    """The adapters' saved state: from the same stage, or else from the first that has it."""
     pipeline = engine.comms.pipeline
     saved: dict[str, Any] = {}
     for stage in (*reversed(index.attachments), *index.attachments[pipeline.rank :][:1]):
@@ -157,3 +160,98 @@ def _shared_arrays(
             arrays[name] = np.empty(entry.shape, known_dtype(entry.dtype))
         broadcast_into(replicas, bytes_of(arrays[name]))
     return arrays
+
+
+def model_of(engine: Engine) -> tuple[dict[str, DtypeAndShape], dict[str, DtypeAndShape]]:
+    """The parameters and the buffers of all stages. Collective."""
+    comms = engine.comms
+    with comms.world.failing_together():
+        arrays = ((name, buffer.dump()) for name, buffer in engine.buffers.items())
+        mine = {name: (name_of(a.dtype) or str(a.dtype), tuple(a.shape)) for name, a in arrays}
+    with comms.world.failing_together():
+        comms.replicas.require_same("the buffers", dict(sorted(mine.items())))
+    buffers = dict(item for stage in comms.pipeline.allgather(mine) for item in stage.items())
+    return {name: (t.dtype, t.shape) for name, t in engine.model.parameters.items()}, buffers
+
+
+def _check_model(folder: Path, index: Index, engine: Engine) -> None:
+    """Refuse a checkpoint of another model or rule. Collective."""
+    parameters, buffers = model_of(engine)
+    for noun, entries, here in (
+        ("parameter", index.parameters, parameters),
+        ("buffer", index.buffers, buffers),
+    ):
+        saved = {name: (entry.dtype, entry.shape) for name, entry in entries.items()}
+        if saved != here:
+            problems = "; ".join(_differences(noun, saved, here))
+            raise HpcshardError(f"{folder} is a checkpoint of another model: {problems}. {_REMEDY}")
+    if index.rule != engine.update_rule.name:
+        titles = {rule.name: rule.title for rule in UPDATE_RULES.values()}
+        raise HpcshardError(
+            f"{folder} holds the state of {titles.get(index.rule, repr(index.rule))}, but this "
+            f"optimizer's rule is {engine.update_rule.title}. {_REMEDY}"
+        )
+
+
+def _check_sampler(folder: Path, index: Index, sampler: Mapping[str, int] | None) -> None:
+    saved = index.sampler or {}
+    changes = [
+        f"{name}={saved[name]}, not {name}={value}"
+        for name, value in (sampler or {}).items()
+        if saved.get(name, value) != value
+    ]
+    if changes:
+        raise HpcshardError(
+            f"{folder} was trained with the sampler's {' and '.join(changes)}, so samples would be "
+            "repeated or missed. Restore the settings, or start a new run folder from its weights "
+            "with hpcshard.load_weights"
+        )
+
+
+def _differences(
+    noun: str, saved: dict[str, DtypeAndShape], here: dict[str, DtypeAndShape]
+) -> list[str]:
+    problems = []
+    if lacking := [name for name in here if name not in saved]:
+        problems.append(f"it lacks the {noun}s {listed(lacking)}")
+    if surplus := [name for name in saved if name not in here]:
+        problems.append(f"it has the {noun}s {listed(surplus)}, which this model lacks")
+    if changed := [name for name in here if saved.get(name, here[name]) != here[name]]:
+        name, others = changed[0], len(changed) - 1
+        there, now = (f"{dtype} {shape}" for dtype, shape in (saved[name], here[name]))
+        more = f", and {others} more differ" if others else ""
+        problems.append(f"{noun} {name!r} is {there} there but {now} here{more}")
+    return problems
+
+
+def _continue_history(index: Index, engine: Engine) -> None:
+    """Carry the history on, and warn of what may change the bits. Collective."""
+    world, grid = engine.comms.world, engine.comms.grid
+    meshes = [(resize.step, resize.mesh) for resize in index.history]
+    resized = () if meshes[-1][1] == grid else ((index.step, grid),)
+    engine.restore(engine.counters, ResumeHistory((*meshes, *resized), index.sampler))
+
+    changes = [
+        f"{name} was {index.environment[name]} and is now {now}"
+        for name, now in environment_of(engine).items()
+        if index.environment.get(name, now) != now
+    ]
+    first = world.first_rank_with(bool(changes))
+    if first is not None:
+        rank, changes = world.broadcast((world.job_rank, changes), first)
+        world.warn(
+            f"on rank {rank}, {'; '.join(changes)}. Training goes on from step {index.step}, but "
+            "its bits may differ from those of an uninterrupted run"
+        )
+
+
+def on_first_rank(group: Group, action: Callable[[], T]) -> T:
+    """Run `action` on rank 0, and give all ranks its result or its HpcshardError. Collective."""
+    with group.failing_together():
+        result = action() if group.rank == 0 else None
+    return group.broadcast(result)
+
+
+def broadcast_into(group: Group, data: memoryview) -> None:
+    for start in range(0, len(data), _MESSAGE_BYTES):
+        group.comm.Bcast(data[start : start + _MESSAGE_BYTES])

@@ -3,6 +3,7 @@
 Bytes are found through the index, so the HDF5 library never has to parse a damaged file.
 """
 
+import contextlib
 import os
 import struct
 import weakref
@@ -12,7 +13,6 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from hpcshard.checkpoint.elements import bytes_of, known_dtype
 from hpcshard.checkpoint.files import damage, open_regular, read_into
 from hpcshard.checkpoint.folders import checkpoints_at
 from hpcshard.checkpoint.index import (
@@ -24,18 +24,23 @@ from hpcshard.checkpoint.index import (
     block_checksums,
     file_key,
     file_name,
+    gaps,
+    read_index,
 )
-from hpcshard.checkpoint.index_file import read_index
 from hpcshard.checkpoint.plan import Span, spans_of
-from hpcshard.checkpoint.skeleton import gaps
+from hpcshard.checkpoint.values import bytes_of, known_dtype
 from hpcshard.core.dtypes import HostArray
+from hpcshard.core.errors import HpcshardError
 
 _OPEN_FILES = 64
 _READ_BYTES = 1 << 20  # Still in the cache when it is hashed.
 _PIECE_BYTES = 8 << 20
+_MOST_PROBLEMS = 20
 
 
 class _DataFile:
+    """One open file of a checkpoint."""
+
     def __init__(self, folder: Path, index: Index, part: str, number: int) -> None:
         self.path = folder / file_name(part, number, index.suffix)
         self._part = index.parts[part]
@@ -44,15 +49,15 @@ class _DataFile:
         self.close = weakref.finalize(self, os.close, self._descriptor)
         self._last_block = (-1, memoryview(b""))
 
-    def check_frame(self) -> None:
-        """Everything but the data and their checksums."""
+    def check_metadata(self) -> None:
+        """Verify everything but the data and their checksums."""
         if self._size != self._part.size:
             raise damage(self.path, f"has {self._size} bytes instead of {self._part.size}")
         key, checksum = struct.unpack("<QQ", self._bytes(self._part.stamp_at, STAMP_BYTES))
         if key != self._key:
             raise damage(self.path, "is from another checkpoint or rank, or was overwritten")
-        frame = b"".join(self._bytes(*gap) for gap in gaps(self._part.extents, self._size))
-        if xxhash.xxh3_64_intdigest(frame, key) != checksum:
+        metadata = b"".join(self._bytes(*gap) for gap in gaps(self._part.extents, self._size))
+        if xxhash.xxh3_64_intdigest(metadata, key) != checksum:
             raise damage(self.path, "has HDF5 metadata that do not match their checksum")
 
     def read(self, span: Span, slot_name: str, out: memoryview) -> None:
@@ -95,7 +100,7 @@ class _DataFile:
 
 
 class Reader:
-    """Opens a file only when it needs it, and keeps a bounded number open."""
+    """One checkpoint, whose files it opens when it needs them, a bounded number at a time."""
 
     def __init__(self, folder: Path, index: Index) -> None:
         self.folder, self.index = folder, index
@@ -107,7 +112,7 @@ class Reader:
             self._open.popitem()[1].close()
 
     def check(self, part: str, number: int) -> None:
-        """That a file is there, whole, and of this checkpoint. Reads none of its data."""
+        """Verify that a file is there, whole, and of this checkpoint. Reads none of its data."""
         if (part, number) not in self._checked:
             self._file(part, number)
 
@@ -127,7 +132,7 @@ class Reader:
             yield self._fill(np.empty(min(step, size - start), dtype), entry, start)
 
     def verify(self, part: str, number: int) -> None:
-        """Every byte of one file."""
+        """Check every byte of one file."""
         file = self._file(part, number)
         buffer = memoryview(bytearray(_PIECE_BYTES))
         for store_name, store in self.index.parts[part].stores.items():
@@ -154,12 +159,30 @@ class Reader:
         if len(self._open) > _OPEN_FILES:
             self._open.pop(next(iter(self._open))).close()
         if name not in self._checked:
-            file.check_frame()
+            file.check_metadata()
             self._checked.add(name)
         return file
 
 
 def newest_at(path: Path) -> Reader:
-    """`path` is one checkpoint, or a run folder."""
+    """A reader of the checkpoint at `path`, or of a run folder's newest."""
     folder = checkpoints_at(path)[-1]
     return Reader(folder, read_index(folder))
+
+
+def problems_of(folder: Path) -> list[str]:
+    """A message for each damaged file, up to a limit. Reads every byte."""
+    try:
+        index = read_index(folder)
+    except HpcshardError as error:
+        return [str(error)]
+    problems: list[str] = []
+    with contextlib.closing(Reader(folder, index)) as reader:
+        for part, number in index.files():
+            if len(problems) == _MOST_PROBLEMS:
+                return [*problems, "the remaining files were not checked"]
+            try:
+                reader.verify(part, number)
+            except HpcshardError as error:
+                problems.append(str(error))
+    return problems

@@ -11,9 +11,8 @@ from hpcshard.checkpoint.background import BackgroundSave
 from hpcshard.checkpoint.claim import Claim
 from hpcshard.checkpoint.files import DamageError, UnreadableError, explained, make_folder
 from hpcshard.checkpoint.index import Index
-from hpcshard.checkpoint.loading import load_checkpoint
+from hpcshard.checkpoint.loading import load_checkpoint, on_first_rank
 from hpcshard.checkpoint.saving import Save, Saver
-from hpcshard.checkpoint.together import on_first_rank
 from hpcshard.core.errors import HpcshardError, log
 from hpcshard.sharding.engine import Engine
 

@@ -1,52 +1,101 @@
 """One save: capture the state with all ranks, write each rank's files, and commit on rank 0."""
 
 import functools
+import mmap
+import sys
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
-from hpcshard.checkpoint.elements import name_of
+import numpy as np
+import threadpoolctl
+
 from hpcshard.checkpoint.files import created, write_at
 from hpcshard.checkpoint.folders import Destination
 from hpcshard.checkpoint.index import (
     WEIGHT,
+    DynamicScale,
     Entry,
     Index,
     Part,
     Piece,
     Resize,
-    Scale,
     file_key,
     file_name,
+    index_bytes,
 )
-from hpcshard.checkpoint.index_file import index_bytes
 from hpcshard.checkpoint.plan import entries_of, stores_of
-from hpcshard.checkpoint.provenance import environment_of
-from hpcshard.checkpoint.snapshot import Snapshot
-from hpcshard.checkpoint.values import encode, host_copy
-from hpcshard.checkpoint.writer import Blueprint, Slices, StoreShape, blueprint_of, write_file
+from hpcshard.checkpoint.values import encode, host_copy, name_of
+from hpcshard.checkpoint.writer import FileTemplate, Slices, StoreShape, template_of, write_file
 from hpcshard.comm.consensus import Group
-from hpcshard.core.dtypes import HostArray
+from hpcshard.core.dtypes import DTYPES, HostArray
 from hpcshard.core.errors import HpcshardError
+from hpcshard.core.version import VERSION
 from hpcshard.sharding.engine import Engine
 from hpcshard.sharding.layout import Bucket
 from hpcshard.sharding.settings import LossScale
 
+_CACHE_BYTES = 32 << 20
+_LIBRARIES = ("numpy", "torch", "cupy")
+
+
+class Snapshot:
+    """A copy of some of a rank's slices, in host memory."""
+
+    def __init__(
+        self, engine: Engine, slices: Iterable[tuple[Bucket, str]], *, reused: bool = False
+    ) -> None:
+        self._engine = engine
+        typed = [(b, slot, DTYPES[engine.slots(b)[slot]]) for b, slot in slices]
+        size = sum(bucket.slice_length * dtype.itemsize for bucket, _, dtype in typed)
+        host = engine.device.host()
+        try:  # Beside a GPU, `zeros` gives pinned memory, which is slow to get and quick to fill.
+            memory = (host.zeros if reused else host.empty)(size, np.dtype(np.uint8))
+        except MemoryError:
+            raise HpcshardError(
+                f"there is no memory for a copy of this rank's state ({size >> 20} MiB). "
+                "Use more ranks, or save with async_save=False"
+            ) from None
+        if reused:  # Fresh pages cost as much again as the copy: pay before training starts.
+            memory[:: mmap.PAGESIZE] = 0
+        self._copies: dict[tuple[int, str], HostArray] = {}
+        for bucket, slot, dtype in typed:
+            length = bucket.slice_length * dtype.itemsize
+            self._copies[bucket.index, slot], memory = memory[:length].view(dtype), memory[length:]
+        self._streaming = reused and size > _CACHE_BYTES
+
+    def take(self) -> None:
+        for (index, slot), copy in self._copies.items():
+            bucket = self._engine.layout.buckets[index]
+            if self._streaming and isinstance(live := self._engine.owned(bucket, slot), np.ndarray):
+                self._engine.optimizer_device.pack(copy, [(0, live)], streaming=True)
+            else:
+                self._engine.read(bucket, slot, copy)
+
+    def restore(self) -> None:
+        for (index, slot), copy in self._copies.items():
+            self._engine.write(self._engine.layout.buckets[index], slot, copy)
+
+    def read(self, bucket: Bucket, slot: str) -> HostArray:
+        return self._copies[bucket.index, slot]
+
 
 @dataclass(frozen=True)
 class _File:
+    """A data file that this rank writes."""
+
     part: str
     number: int
-    blueprint: Blueprint
+    template: FileTemplate
     slices: Slices
 
 
 @dataclass
-class _Report:
+class _StageReport:
     """What a stage's first replica tells rank 0 at each save."""
 
     parts: dict[str, Part] = field(default_factory=dict)
@@ -74,7 +123,7 @@ class Save:
         for file in self._files:
             path = to.folder / file_name(file.part, file.number, to.suffix)
             slices = functools.partial(self._until_cancelled, file.slices)
-            write_file(path, file.blueprint, file_key(to.id, file.part, file.number), slices)
+            write_file(path, file.template, file_key(to.id, file.part, file.number), slices)
 
     def commit(self, confirm: Callable[[], None] = lambda: None) -> None:
         if self.index:
@@ -125,7 +174,7 @@ class Saver:
             )
             for name, buckets in self._stores.items()
         )
-        self._blueprint = blueprint_of(engine.layout.replicas, shapes) if shapes else None
+        self._template = template_of(engine.layout.replicas, shapes) if shapes else None
         buckets = (bucket for buckets in self._stores.values() for bucket in buckets)
         slices = ((bucket, slot) for bucket in buckets for slot in engine.slots(bucket))
         with comms.world.failing_together():
@@ -137,13 +186,13 @@ class Saver:
         self._environment = environment_of(engine) if comms.world.rank == 0 else {}
 
     def capture(self, path: Path, extra: object, *, snapshot: bool) -> Save:
-        """Without `snapshot`, the save reads the live state, which must not change meanwhile."""
+        """A save of the present state. Without `snapshot`, that must stay until it is written."""
         engine, comms = self._engine, self._engine.comms
         engine.wait_for_framework()
-        report = _Report(ties=engine.settings.ties | engine.aliases)
+        report = _StageReport(ties=engine.settings.ties | engine.aliases)
         arrays = _Arrays(comms.pipeline.rank)
         with comms.world.failing_together():
-            files = self._state_files(self._snapshot_taken().read if snapshot else engine.read)
+            files = self._state_files(snapshot)
             dumps = {name: attachment.dump() for name, attachment in engine.stateful.items()}
             buffers = {name: buffer.dump() for name, buffer in engine.buffers.items()}
             encoded = encode("extra", extra, arrays.keep) if comms.world.rank == 0 else None
@@ -153,7 +202,7 @@ class Saver:
                     report.buffers[name] = arrays.add(host_copy(f"buffer {name!r}", value))
                 files += arrays.files()
                 report.arrays, report.updates = arrays.kept, self._updates()
-                report.parts = {file.part: file.blueprint.part for file in files}
+                report.parts = {file.part: file.template.part for file in files}
         reports = comms.pipeline.gather(report) if comms.replicas.rank == 0 else []
         destination = index = None
         with comms.world.failing_together():
@@ -162,35 +211,35 @@ class Saver:
                 index = self._index(destination, reports, encoded)
         return Save(comms.world.broadcast(destination), files, index)
 
-    def _snapshot_taken(self) -> Snapshot:
-        assert self._snapshot is not None
-        self._snapshot.take()
-        return self._snapshot
+    def _state_files(self, snapshot: bool) -> list[_File]:
+        source: Engine | Snapshot = self._engine
+        if snapshot:
+            assert self._snapshot is not None
+            source = self._snapshot
+            source.take()
 
-    def _state_files(self, read: Callable[[Bucket, str], HostArray]) -> list[_File]:
         def slices(store: str, slot: str) -> Iterator[HostArray]:
-            return (read(bucket, slot) for bucket in self._stores[store])
+            return (source.read(bucket, slot) for bucket in self._stores[store])
 
-        if self._blueprint is None:  # A stage without parameters.
+        if self._template is None:  # A stage without parameters.
             return []
-        return [_File(self._part, self._engine.slice_index, self._blueprint, slices)]
+        return [_File(self._part, self._engine.slice_index, self._template, slices)]
 
     def _updates(self) -> dict[str, int]:
-        counts = zip(
-            self._engine.layout.tensors, self._engine.counters.updates.tolist(), strict=True
-        )
+        engine = self._engine
+        counts = zip(engine.layout.tensors, engine.counters.updates.tolist(), strict=True)
         return {tensor.name: n for tensor, n in counts if not (tensor.frozen or tensor.is_alias)}
 
-    def _index(self, destination: Destination, reports: list[_Report], extra: Any) -> Index:
+    def _index(self, destination: Destination, reports: list[_StageReport], extra: Any) -> Index:
         engine, counters = self._engine, self._engine.counters
-        is_dynamic = isinstance(engine.settings.loss_scale, LossScale)
+        scale = DynamicScale(counters.loss_scale, counters.good_steps)
         return Index(
             id=destination.id,
             suffix=destination.suffix,
             step=engine.steps_taken,
             time=datetime.now(timezone.utc).isoformat(timespec="seconds"),
             rule=engine.update_rule.name,
-            loss_scale=Scale(counters.loss_scale, counters.good_steps) if is_dynamic else None,
+            loss_scale=scale if isinstance(engine.settings.loss_scale, LossScale) else None,
             sampler=self._sampler or engine.history.sampler,
             environment=self._environment,
             history=tuple(Resize(*entry) for entry in engine.history.meshes),
@@ -232,4 +281,22 @@ class _Arrays:
         )
         if not shapes:
             return []
-        return [_File(self._part, 0, blueprint_of(1, shapes), lambda store, _: self._stores[store])]
+        return [_File(self._part, 0, template_of(1, shapes), lambda store, _: self._stores[store])]
+
+
+def environment_of(engine: Engine) -> dict[str, str]:
+    """What a run's bits depend on besides its state."""
+    facts = {
+        "reduction": f"{engine.settings.reduction} (stage {engine.settings.stage})",
+        "hardware": engine.device.describe(),
+        "hpcshard": VERSION,
+    }
+    for name in _LIBRARIES:
+        if version := getattr(sys.modules.get(name), "__version__", None):
+            facts[name] = str(version)
+    pools = [pool for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas"]
+    if pools:
+        facts["BLAS threads"] = str(max(pool["num_threads"] for pool in pools))
+    if "torch" in facts:
+        facts["torch threads"] = str(sys.modules["torch"].get_num_threads())
+    return facts

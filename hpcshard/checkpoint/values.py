@@ -1,21 +1,66 @@
-"""JSON values with arrays among them, as in `extra`, to plain JSON and back.
+"""What a checkpoint can hold: arrays of certain dtypes, and JSON values with arrays among them.
 
 What JSON cannot express becomes an object with one key that starts with "$".
 """
 
+import functools
 import math
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
-from hpcshard.checkpoint.elements import known_dtype, name_of
 from hpcshard.core.dtypes import HostArray
 from hpcshard.core.errors import HpcshardError
+
+_NATIVE = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)|complex(64|128)")
+_SMALL_FLOATS = re.compile(r"bfloat16|float8_\w+")
+_TEXT_AND_TIME = re.compile(r"[US][1-9][0-9]{0,5}|(datetime|timedelta)64(\[[A-Za-z]{1,2}\])?")
 
 _MAX_DEPTH = 64
 _MAX_INT_BITS = 8192  # Python refuses to print much longer integers.
 MAX_DIMENSIONS = 32
+
+
+@functools.lru_cache(256)
+def dtype_named(name: str) -> np.dtype[Any] | None:
+    if not any(kind.fullmatch(name) for kind in (_NATIVE, _SMALL_FLOATS, _TEXT_AND_TIME)):
+        return None
+    try:
+        dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name, name))
+    except TypeError:
+        return None
+    return dtype
+
+
+def known_dtype(name: str) -> np.dtype[Any]:
+    """The dtype of a name that has been checked."""
+    dtype = dtype_named(name)
+    assert dtype is not None
+    return dtype
+
+
+@functools.lru_cache(256)
+def name_of(dtype: np.dtype[Any]) -> str | None:
+    """The name under which a dtype is stored, or None if it cannot be."""
+    name = dtype.str[1:] if dtype.kind in "US" else dtype.name
+    return None if dtype_named(name) is None else name
+
+
+def is_native(name: str) -> bool:
+    """Whether both HDF5 and plain NumPy have this type."""
+    return bool(_NATIVE.fullmatch(name))
+
+
+def is_float(name: str) -> bool:
+    return name.startswith(("float", "bfloat"))
+
+
+def bytes_of(array: HostArray) -> memoryview:
+    """The bytes of a contiguous array, as a view."""
+    return array.reshape(-1).view(np.uint8).data
 
 
 def host_copy(where: str, value: Any) -> HostArray:
@@ -38,7 +83,7 @@ def host_copy(where: str, value: Any) -> HostArray:
 
 
 def encode(where: str, value: Any, keep: Callable[[HostArray], str], depth: int = 0) -> Any:
-    """A copy that later changes cannot reach. `keep` takes each array, and returns its key."""
+    """A copy of `value` in plain JSON. `keep` takes each array, and returns its key."""
     if depth > _MAX_DEPTH:
         raise HpcshardError(f"{where[:60]}... contains itself, or nests over {_MAX_DEPTH} deep")
     kind = type(value)
@@ -65,7 +110,7 @@ def encode(where: str, value: Any, keep: Callable[[HostArray], str], depth: int 
 
 
 def decode(value: Any, fetch: Callable[[str], HostArray]) -> Any:
-    """Raises ValueError for what `encode` cannot have made."""
+    """The inverse of `encode`. Raises ValueError for what that cannot have made."""
     if isinstance(value, list):
         return [decode(item, fetch) for item in value]
     if not isinstance(value, dict):

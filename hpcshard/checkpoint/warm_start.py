@@ -6,12 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from hpcshard.checkpoint.elements import bytes_of, is_float, known_dtype, name_of
 from hpcshard.checkpoint.files import PathLike
-from hpcshard.checkpoint.fit import Kind, kinds_of_buffers
-from hpcshard.checkpoint.snapshot import Snapshot
-from hpcshard.checkpoint.together import broadcast_into
-from hpcshard.checkpoint.values import host_copy
+from hpcshard.checkpoint.loading import DtypeAndShape, broadcast_into, model_of
+from hpcshard.checkpoint.saving import Snapshot
+from hpcshard.checkpoint.values import bytes_of, host_copy, is_float, known_dtype, name_of
 from hpcshard.checkpoint.weights import read_weights
 from hpcshard.core.checks import listed
 from hpcshard.core.dtypes import HostArray
@@ -23,7 +21,7 @@ from hpcshard.sharding.state import MASTER, WEIGHT
 
 @dataclass(frozen=True)
 class WeightsReport:
-    """Equal on every rank."""
+    """The names that `load_weights` could not match. Equal on every rank."""
 
     missing: list[str]
     """The model's parameters and buffers that the source lacks. They keep their values."""
@@ -32,38 +30,39 @@ class WeightsReport:
 
 
 def start_from(source: PathLike | Mapping[str, Any], engine: Engine) -> WeightsReport:
-    """Each stage's first replica reads, and the others take their slices from it. Collective."""
+    """Set the weights, which each stage's first replica reads and broadcasts. Collective."""
     comms = engine.comms
     engine.wait_for_framework()
     arrays: Mapping[str, Any] = {}
     with comms.world.failing_together():
         if comms.replicas.rank == 0:
             arrays = source if isinstance(source, Mapping) else read_weights(source)
-    offered = dict.fromkeys(name for names in _stages_names(arrays, engine) for name in names)
-    kinds = {name: (t.dtype, t.shape) for name, t in engine.model.parameters.items()}
-    kinds |= kinds_of_buffers(engine)
+    by_stage = comms.replicas.broadcast(comms.pipeline.allgather(list(arrays)))
+    offered = dict.fromkeys(name for names in by_stage for name in names)
+    parameters, buffer_metas = model_of(engine)
+    metas = parameters | buffer_metas
 
     ties = dict(engine.settings.ties)
     for aliases in comms.pipeline.allgather(engine.aliases):
         ties |= aliases
     # A file may have a tied weight under any one of its names.
     found = {name: alias for alias, name in ties.items() if alias in offered}
-    found |= {name: name for name in kinds if name in offered}
+    found |= {name: name for name in metas if name in offered}
     report = WeightsReport(
-        missing=[name for name in kinds if name not in found],
-        unexpected=[name for name in offered if name not in kinds and name not in ties],
+        missing=[name for name in metas if name not in found],
+        unexpected=[name for name in offered if name not in metas and name not in ties],
     )
     if not found:
         raise HpcshardError(
             f"none of the weights' names fit the model: they are {listed(offered) or 'none'}, and "
-            f"the model's are {listed(kinds)}. To rename them, pass a dict made from read_weights"
+            f"the model's are {listed(metas)}. To rename them, pass a dict made from read_weights"
         )
 
     def shared(name: str) -> HostArray:
-        dtype, shape = kinds[name]
+        dtype, shape = metas[name]
         with comms.replicas.failing_together():
             is_reader = comms.replicas.rank == 0
-            array = _fitted(found[name], arrays, kinds[name]) if is_reader else None
+            array = _converted(found[name], arrays, metas[name]) if is_reader else None
         array = np.empty(shape, known_dtype(dtype)) if array is None else array
         broadcast_into(comms.replicas, bytes_of(array))
         return array
@@ -80,7 +79,7 @@ def start_from(source: PathLike | Mapping[str, Any], engine: Engine) -> WeightsR
                     target[: segment.length] = values[segment.start :][: segment.length]
         buffers = {name: shared(name) for name in sorted(engine.buffers) if name in found}
 
-    staged.put_back()
+    staged.restore()
     for name, array in buffers.items():
         engine.buffers[name].restore(array)
     engine.discard_step()
@@ -90,11 +89,6 @@ def start_from(source: PathLike | Mapping[str, Any], engine: Engine) -> WeightsR
     if report.unexpected:
         comms.world.warn(f"the model has no use for the weights {listed(report.unexpected)}")
     return report
-
-
-def _stages_names(arrays: Mapping[str, Any], engine: Engine) -> list[list[str]]:
-    comms = engine.comms
-    return comms.replicas.broadcast(comms.pipeline.allgather(list(arrays)))
 
 
 def _own_places(engine: Engine) -> list[list[tuple[Bucket, str, Segment]]]:
@@ -115,8 +109,9 @@ def _weights_and_masters(engine: Engine) -> list[tuple[Bucket, str]]:
     ]
 
 
-def _fitted(name: str, arrays: Mapping[str, Any], kind: Kind) -> HostArray:
-    dtype, shape = kind
+def _converted(name: str, arrays: Mapping[str, Any], meta: DtypeAndShape) -> HostArray:
+    """One given weight, in the model's dtype."""
+    dtype, shape = meta
     if name not in arrays:
         raise HpcshardError(f"the weights lack {name!r}, which another pipeline stage's have")
     array = host_copy(f"the weight {name!r}", arrays[name])

@@ -1,22 +1,29 @@
-"""Writes one data file: its HDF5 frame, its slices, and their checksums."""
+"""Writes one data file: its HDF5 metadata, its slices, and their checksums.
+
+The HDF5 library only lays the file out in memory, and never touches the disk. So it takes no file
+lock, cannot crash when the disk is full, and does not hold h5py's global lock during the write.
+"""
 
 import contextlib
 import functools
+import io
 import os
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import xxhash
 
-from hpcshard.checkpoint.elements import bytes_of, known_dtype
 from hpcshard.checkpoint.files import created, write_at
-from hpcshard.checkpoint.index import Part, Slot, Store, block_checksums, first_blocks
-from hpcshard.checkpoint.skeleton import Skeleton
+from hpcshard.checkpoint.index import Part, Slot, Store, block_checksums, first_blocks, gaps
+from hpcshard.checkpoint.values import bytes_of, is_native, known_dtype
 from hpcshard.core.dtypes import HostArray
+
+_PAGE = 4096
 
 Slices: TypeAlias = Callable[[str, str], Iterable[HostArray]]
 """Gives a file's slice of each bucket, for a store and a slot."""
@@ -30,8 +37,89 @@ _BATCH_BYTES = 8 << 20
 _BATCH_VIEWS = 512  # Below IOV_MAX.
 
 
+class SparseFile(io.RawIOBase):
+    """A file in memory, which HDF5 lays out with holes for the data."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._position = 0
+        self._pages: dict[int, bytearray] = {}
+        self._holes: list[tuple[int, int]] = []
+
+    @contextmanager
+    def hdf5(self) -> Iterator[Any]:
+        import h5py
+
+        # The 1.8 layout is compact, and every HDF5 in use can read it.
+        with h5py.File(self, "w", libver=("v108", "v108")) as file:
+            yield file
+
+    def reserve(self, file: Any, name: str, shape: tuple[int, ...], dtype: str) -> int:
+        """Add a dataset, and return the position of its bytes."""
+        import h5py
+
+        options = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+        options.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+        options.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
+        options.set_obj_track_times(False)
+        links = h5py.h5p.create(h5py.h5p.LINK_CREATE)
+        links.set_create_intermediate_group(True)
+        links.set_char_encoding(h5py.h5t.CSET_UTF8)
+        stored = known_dtype(dtype)
+        if not is_native(dtype):  # HDF5 lacks it, so it is stored as raw bits.
+            stored = np.dtype(f"{'V' if stored.kind in 'US' else 'u'}{stored.itemsize}")
+        kind = h5py.h5t.py_create(stored, logical=True)
+        space = h5py.h5s.create_simple(shape)
+        dataset = h5py.Dataset(h5py.h5d.create(file.id, name.encode(), kind, space, options, links))
+        if not is_native(dtype):
+            dataset.attrs["dtype"] = dtype
+        at: int = dataset.id.get_offset() or 0
+        self._holes.append((at, dataset.size * stored.itemsize))
+        return at
+
+    def metadata(self) -> list[tuple[int, memoryview]]:
+        """All that is not data, with its positions."""
+        pieces = []
+        for at, length in gaps(self._holes, self.size):
+            self.seek(at)
+            pieces.append((at, memoryview(self.read(length))))
+        return pieces
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
+        self._position = offset + (0, self._position, self.size)[whence]
+        return self._position
+
+    def truncate(self, size: int | None = None, /) -> int:
+        self.size = self._position if size is None else size
+        return self.size
+
+    def readinto(self, buffer: Any, /) -> int:
+        for stored, given in self._walk(buffer):
+            given[:] = stored
+        return len(buffer)
+
+    def write(self, buffer: Any, /) -> int:
+        for stored, given in self._walk(buffer):
+            stored[:] = given
+        self.size = max(self.size, self._position)
+        return len(buffer)
+
+    def _walk(self, buffer: Any) -> Iterator[tuple[memoryview, memoryview]]:
+        """Pair the next bytes of the file with those of `buffer`, a page at a time."""
+        rest = memoryview(buffer).cast("B")
+        while rest:
+            number, start = divmod(self._position, _PAGE)
+            page = self._pages.setdefault(number, bytearray(_PAGE))
+            stored = memoryview(page)[start : start + len(rest)]
+            yield stored, rest[: len(stored)]
+            rest = rest[len(stored) :]
+            self._position += len(stored)
+
+
 @dataclass(frozen=True)
 class StoreShape:
+    """A store that has no place in a file yet."""
+
     name: str
     widths: tuple[int, ...]
     slots: tuple[tuple[str, str], ...]
@@ -39,36 +127,36 @@ class StoreShape:
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class FileTemplate:
     """What all files of a part have in common."""
 
     part: Part
-    frame: list[tuple[int, memoryview]]
+    metadata: list[tuple[int, memoryview]]
 
 
 @functools.lru_cache(4)
-def blueprint_of(files: int, shapes: tuple[StoreShape, ...]) -> Blueprint:
-    block, skeleton, stores = _block_bytes(shapes), Skeleton(), {}
-    with skeleton.hdf5() as file:
-        stamp_at = skeleton.reserve(file, "stamp", (2,), "uint64")
+def template_of(files: int, shapes: tuple[StoreShape, ...]) -> FileTemplate:
+    block, sparse, stores = _block_bytes(shapes), SparseFile(), {}
+    with sparse.hdf5() as file:
+        stamp_at = sparse.reserve(file, "stamp", (2,), "uint64")
         for shape in shapes:
             slots = {}
             for slot, dtype in shape.slots:
                 name, blocks = f"{shape.name}/{slot}", first_blocks(shape.widths, dtype, block)[-1]
-                checksums_at = skeleton.reserve(file, f"{name}.xxh3", (blocks,), "uint64")
-                at = skeleton.reserve(file, name, (sum(shape.widths),), dtype)
+                checksums_at = sparse.reserve(file, f"{name}.xxh3", (blocks,), "uint64")
+                at = sparse.reserve(file, name, (sum(shape.widths),), dtype)
                 slots[slot] = Slot(dtype, at, checksums_at)
             stores[shape.name] = Store(shape.widths, slots)
-    return Blueprint(Part(files, skeleton.size, block, stamp_at, stores), skeleton.frame())
+    return FileTemplate(Part(files, sparse.size, block, stamp_at, stores), sparse.metadata())
 
 
-def write_file(path: Path, blueprint: Blueprint, key: int, slices: Slices) -> None:
-    part = blueprint.part
+def write_file(path: Path, template: FileTemplate, key: int, slices: Slices) -> None:
+    part = template.part
     with created(path) as descriptor:
-        for at, data in blueprint.frame:
+        for at, data in template.metadata:
             write_at(descriptor, [data], at)
-        frame = b"".join(data for _, data in blueprint.frame)
-        stamp = struct.pack("<QQ", key, xxhash.xxh3_64_intdigest(frame, key))
+        metadata = b"".join(data for _, data in template.metadata)
+        stamp = struct.pack("<QQ", key, xxhash.xxh3_64_intdigest(metadata, key))
         write_at(descriptor, [memoryview(stamp)], part.stamp_at)
         for store_name, store in part.stores.items():
             for name, slot in store.slots.items():

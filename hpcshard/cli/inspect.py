@@ -10,13 +10,15 @@ import argparse
 import json
 from typing import Any
 
+from msgspec import to_builtins
 from rich.filesize import decimal
 
 from hpcshard.checkpoint.files import path_of
-from hpcshard.checkpoint.reader import newest_at
-from hpcshard.checkpoint.summary import digest_of, facts_of
+from hpcshard.checkpoint.index import FORMAT, INDEX_NAME
+from hpcshard.checkpoint.reader import Reader, newest_at
 from hpcshard.core.checks import counted
 from hpcshard.core.columns import aligned
+from hpcshard.core.digest import model_digest, tensor_digest
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -27,12 +29,46 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     reader = newest_at(path_of("PATH", args.path))
-    facts = facts_of(reader) | {"digest": None if args.quick else digest_of(reader)}
+    facts = _facts(reader) | {"digest": None if args.quick else _digest(reader)}
     if args.json:
         print(json.dumps(facts, indent=2))
     else:
         print(*aligned(_tensor_rows(facts)), "", *aligned(_summary_rows(facts)), sep="\n")
     return 0
+
+
+def _digest(reader: Reader) -> str:
+    """What `opt.digest()` gave when it was saved. Reads and verifies the weights."""
+    entries = reader.index.parameters.items()
+    return model_digest({n: tensor_digest(e.dtype, e.shape, reader.pieces(e)) for n, e in entries})
+
+
+def _facts(reader: Reader) -> dict[str, Any]:
+    """All that the index alone tells."""
+    index, mesh = reader.index, reader.index.history[-1].mesh
+    index_size = (reader.folder / INDEX_NAME).stat().st_size
+    roles = dict.fromkeys(index.parameters, "frozen") | dict.fromkeys(index.updates, "trained")
+    return {
+        "path": str(reader.folder),
+        "format": FORMAT,
+        "step": index.step,
+        "time": index.time,
+        "ranks": mesh.size,
+        "mesh": to_builtins(mesh),
+        "rule": index.rule,
+        "parameters": sum(entry.size for entry in index.parameters.values()),
+        "files": 1 + sum(part.files for part in index.parts.values()),
+        "bytes": index_size + sum(part.files * part.size for part in index.parts.values()),
+        "loss_scale": index.loss_scale and index.loss_scale.value,
+        "sampler": index.sampler,
+        "environment": index.environment,
+        "history": [{"ranks": resize.mesh.size, **to_builtins(resize)} for resize in index.history],
+        "tensors": {
+            name: {"dtype": entry.dtype, "shape": entry.shape, "role": roles.get(name, "buffer")}
+            for name, entry in (index.parameters | index.buffers).items()
+        },
+        "ties": index.ties,
+    }
 
 
 def _tensor_rows(facts: dict[str, Any]) -> list[tuple[str, ...]]:

@@ -10,7 +10,7 @@ import json
 
 from hpcshard.checkpoint.files import path_of
 from hpcshard.checkpoint.folders import checkpoints_at
-from hpcshard.checkpoint.summary import problems_of
+from hpcshard.checkpoint.reader import problems_of
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

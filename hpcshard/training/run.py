@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
+from hpcshard.checkpoint.api import agreed_path
 from hpcshard.checkpoint.run_folder import RunFolder
-from hpcshard.checkpoint.together import agreed_path
 from hpcshard.core.checks import counted, positive, whole_number
 from hpcshard.core.errors import HpcshardError, PlannedExit
 from hpcshard.core.records import STOPPED_EARLY

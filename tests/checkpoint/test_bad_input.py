@@ -12,8 +12,8 @@ import pytest
 import hpcshard as hs
 from hpcshard.checkpoint import saving
 from hpcshard.checkpoint.files import DamageError
-from hpcshard.checkpoint.index_file import INDEX_NAME, sealed
-from hpcshard.checkpoint.summary import problems_of
+from hpcshard.checkpoint.index import INDEX_NAME, sealed
+from hpcshard.checkpoint.reader import problems_of
 from support import problem
 from support.checkpoints import (
     attach,

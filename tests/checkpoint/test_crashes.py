@@ -13,8 +13,8 @@ import pytest
 
 import hpcshard as hs
 from hpcshard.checkpoint.folders import checkpoints_in
+from hpcshard.checkpoint.reader import problems_of
 from hpcshard.checkpoint.run_folder import SAVED_NAME
-from hpcshard.checkpoint.summary import problems_of
 from support import launcher, problem
 from support.checkpoints import names_in, run_folder
 
@@ -142,7 +142,7 @@ import contextlib, json, shutil, subprocess, sys
 from pathlib import Path
 import numpy as np
 import hpcshard as hs
-from hpcshard.checkpoint.export import export
+from hpcshard.checkpoint.weights import export
 from hpcshard.checkpoint.reader import newest_at
 from support.checkpoints import error_of
 

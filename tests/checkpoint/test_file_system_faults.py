@@ -12,8 +12,8 @@ import hpcshard as hs
 from hpcshard.checkpoint import folders
 from hpcshard.checkpoint import run_folder as run_folder_module
 from hpcshard.checkpoint.folders import checkpoints_in
+from hpcshard.checkpoint.reader import problems_of
 from hpcshard.checkpoint.run_folder import SAVED_NAME
-from hpcshard.checkpoint.summary import problems_of
 from support import problem
 from support.checkpoints import error_of, names_in, run_folder, tree_of, warnings
 

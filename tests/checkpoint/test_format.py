@@ -13,7 +13,7 @@ import pytest
 import xxhash
 
 import hpcshard as hs
-from hpcshard.checkpoint.summary import problems_of
+from hpcshard.checkpoint.reader import problems_of
 from support import launcher
 from support.checkpoints import attach, flip_bit, index_of, same_bits
 

@@ -14,7 +14,7 @@ import pytest
 import hpcshard as hs
 from hpcshard.checkpoint import saving
 from hpcshard.checkpoint.folders import checkpoints_in
-from hpcshard.checkpoint.index_file import INDEX_NAME
+from hpcshard.checkpoint.index import INDEX_NAME
 from hpcshard.checkpoint.run_folder import SAVED_NAME
 from support import problem
 from support.checkpoints import (

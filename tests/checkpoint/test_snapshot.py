@@ -3,7 +3,7 @@
 from unittest import mock
 
 import hpcshard as hs
-from hpcshard.checkpoint.snapshot import Snapshot
+from hpcshard.checkpoint.saving import Snapshot
 from hpcshard.device import cpu, cpu_kernels
 from support import problem
 
@@ -16,7 +16,7 @@ def test_a_snapshot_streamed_past_the_cache_keeps_every_bit(ranks):
         engine = opt._engine
         slices = [(b, slot) for b in engine.layout.stored_buckets for slot in engine.slots(b)]
         expected = [engine.read(*where).tobytes() for where in slices]
-        with mock.patch("hpcshard.checkpoint.snapshot._CACHE_BYTES", 0):
+        with mock.patch("hpcshard.checkpoint.saving._CACHE_BYTES", 0):
             snapshot = Snapshot(engine, slices, reused=True)
         with mock.patch.object(cpu, "compiled", wraps=cpu.compiled) as kernels:
             snapshot.take()

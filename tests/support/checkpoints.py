@@ -7,7 +7,7 @@ import logging
 import numpy as np
 
 import hpcshard as hs
-from hpcshard.checkpoint.index_file import INDEX_NAME, sealed
+from hpcshard.checkpoint.index import INDEX_NAME, sealed
 from hpcshard.checkpoint.run_folder import RunFolder
 from hpcshard.sharding.layout import owned_segments
 from hpcshard.sharding.state import Stateful
