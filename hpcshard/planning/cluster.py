@@ -1,7 +1,7 @@
 """Machines, devices and links, in bytes and seconds. Pure."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 MOST_DEVICES = 16_384
@@ -17,7 +17,7 @@ class Link:
 
 
 @dataclass(frozen=True, slots=True)
-class Device:
+class DeviceSpec:
     """What one rank has to itself: a GPU, or its share of a node's cores and memory."""
 
     global_id: int
@@ -34,7 +34,7 @@ class Device:
 @dataclass(frozen=True)
 class Machine:
     hostname: str
-    devices: tuple[Device, ...]
+    devices: tuple[DeviceSpec, ...]
     interconnect: Link | None = None
     """What one device has to the others of this machine."""
     network: Link | None = None
@@ -45,14 +45,14 @@ class Machine:
 
 @dataclass(frozen=True)
 class Cluster:
-    """Ranks are handed out in the order of the devices' global ids."""
+    """Machines and their links. Ranks are handed out in the order of the devices' global ids."""
 
     machines: tuple[Machine, ...]
     links: Mapping[tuple[int, int], Link] = field(default_factory=dict)
     """By the global ids of their ends. One overrides what the machines say of that pair."""
 
     @cached_property
-    def devices(self) -> tuple[Device, ...]:
+    def devices(self) -> tuple[DeviceSpec, ...]:
         every = (device for machine in self.machines for device in machine.devices)
         return tuple(sorted(every, key=lambda device: device.global_id))
 
@@ -67,7 +67,7 @@ class Cluster:
 
     @cached_property
     def two_way_links(self) -> dict[tuple[int, int], Link]:
-        """Every exchange goes both ways at once, so the slower direction sets its pace."""
+        """The slower direction of each link, since every exchange goes both ways at once."""
         links: dict[tuple[int, int], Link] = {}
         for (a, b), link in self.links.items():
             ends = (a, b) if a < b else (b, a)
@@ -77,26 +77,28 @@ class Cluster:
         return links
 
 
-def repeated(machine: Machine, count: int) -> Cluster:
-    """`count` machines like this one, whose devices are numbered afresh."""
-    each = len(machine.devices)
-
-    def copy(number: int) -> Machine:
-        devices = (
-            Device(
-                number * each + i, i, d.kind, d.memory, d.flops, d.half_flops, d.memory_bandwidth
-            )
-            for i, d in enumerate(machine.devices)
+def repeated(
+    machine: Machine, count: int, links: Mapping[tuple[int, int], Link] | None = None
+) -> Cluster:
+    """`count` numbered copies of a machine and its links. Each one's ids follow the last one's."""
+    stride = max(Cluster((machine,)).machine_of) + 1
+    shifts = range(0, count * stride, stride)
+    machines = (
+        replace(
+            machine,
+            hostname=f"{machine.hostname}{number}",
+            devices=tuple(replace(d, global_id=d.global_id + shift) for d in machine.devices),
+            relays=tuple(relay + shift for relay in machine.relays),
         )
-        name = f"{machine.hostname}{number}"
-        return Machine(name, tuple(devices), machine.interconnect, machine.network)
-
-    return Cluster(tuple(map(copy, range(count))))
+        for number, shift in enumerate(shifts)
+    )
+    shifted = {(a + n, b + n): link for n in shifts for (a, b), link in (links or {}).items()}
+    return Cluster(tuple(machines), shifted)
 
 
 REFERENCE_NODE = Machine(
     "node",
-    tuple(Device(i, i, "cuda", 80e9, 19.5e12, 312e12, 2039e9) for i in range(8)),
+    tuple(DeviceSpec(i, i, "cuda", 80e9, 19.5e12, 312e12, 2039e9) for i in range(8)),
     interconnect=Link(300e9, 3.4e-6),
     network=Link(8 * 25e9, 9.6e-6),
 )

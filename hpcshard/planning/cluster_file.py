@@ -1,32 +1,98 @@
 """Reads and writes cluster files. The full form extends PaddlePaddle's; see docs/planning.md."""
 
 import json
+import math
 import os
+import re
 import reprlib
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from types import NoneType
+from typing import Annotated, Any, TypeAlias, TypeVar, get_args
+
+import msgspec
+from msgspec import Meta, Struct
 
 from hpcshard.core.errors import HpcshardError
 from hpcshard.planning.cluster import (
     MOST_DEVICES,
     MOST_LINKED_DEVICES,
     Cluster,
-    Device,
+    DeviceSpec,
     Link,
     Machine,
+    repeated,
 )
-from hpcshard.planning.fields import Fields, without_repeats
-from hpcshard.planning.routes import require_connected
+from hpcshard.planning.fabric import require_connected
 
 MOST_BYTES = 64_000_000
 
-_GIGA, _LARGEST_ID = 1e9, 2**31 - 1
+_GIGA, _SMALLEST = 1e9, 1e-9
 _KINDS = {"GPU": "cuda", "XPU": "cuda", "DCU": "cuda", "NPU": "cuda", "CPU": "cpu"}
 _RELAYS = ("NIC", "UNKNOWN")
-_WIRING, _ENDS = ("interconnect", "network"), ("source", "target")
-_LINK_FIELDS = ("bandwidth", "latency_us", "latency", "type")
+_SHARED_LINKS = ("interconnect", "network")
+_TYPES = '"GPU", "CPU" or "NIC"'
+
+T = TypeVar("T", bound=Struct)
+
+# The file's objects. Each field's annotation ends with what an error says that it must be.
+_Positive: TypeAlias = Annotated[float, Meta(ge=_SMALLEST, le=1e12)]
+_OrZero: TypeAlias = Annotated[float, Meta(ge=0, le=1e12)]
+_Id: TypeAlias = Annotated[int, Meta(ge=0, lt=2**31), f"a whole number from 0 to {2**31 - 1}"]
+_Count: TypeAlias = Annotated[
+    int, Meta(ge=1, le=MOST_DEVICES), f"a whole number from 1 to {MOST_DEVICES}"
+]
+_Object: TypeAlias = Annotated[dict[str, Any], "an object"]
+_Objects: TypeAlias = Annotated[list[Any], Meta(min_length=1), "a list of at least one object"]
+
+
+class _ShortForm(Struct):
+    machine: _Object
+    nodes: _Count
+
+
+class _FullForm(Struct):
+    machines: _Objects
+    links: Annotated[tuple[Any, ...], "a list"] = ()
+
+
+class _MachineEntry(Struct):
+    devices: _Objects
+    hostname: Annotated[str, Meta(pattern=r"\S"), "a name"] = ""
+    links: Annotated[tuple[Any, ...], "a list"] = ()
+    interconnect: _Object | None = None
+    network: _Object | None = None
+
+
+class _DeviceEntry(Struct):
+    type: Annotated[str, _TYPES]
+    count: _Count | None = None
+    global_id: _Id | None = None
+
+
+class _DeviceFigures(Struct):
+    """The further fields of a device that takes a rank. Those of a relay are never read."""
+
+    memory: Annotated[_Positive, "a number of GB from 1e-09 to 1e+12"]
+    sp_gflops: Annotated[_Positive, "a number of GFLOP/s from 1e-09 to 1e+12"]
+    hp_gflops: Annotated[_OrZero, "a number of GFLOP/s from 0 to 1e+12"] = 0
+    memory_bandwidth: Annotated[_OrZero, "a number of GB/s from 0 to 1e+12"] = 0
+    local_id: _Id | None = None
+
+
+class _LinkEnds(Struct):
+    source_global_id: _Id
+    target_global_id: _Id
+
+
+class _LinkFigures(Struct):
+    bandwidth: Annotated[_Positive, "a number of GB/s from 1e-09 to 1e+12"]
+    latency_us: Annotated[_OrZero, "a number of microseconds from 0 to 1e+12"] | None = None
+    latency: Annotated[_OrZero, "a number of milliseconds from 0 to 1e+12"] | None = None
+    """PaddlePaddle's."""
 
 
 def read_cluster(path: str | os.PathLike[str]) -> Cluster:
@@ -45,23 +111,27 @@ def read_cluster(path: str | os.PathLike[str]) -> Cluster:
 def parse_cluster(content: bytes) -> Cluster:
     if len(content) > MOST_BYTES:
         raise HpcshardError(f'it is over {MOST_BYTES // 10**6} MB. Use "network", not "links"')
-    try:
-        document = Fields(json.loads(content, object_pairs_hook=without_repeats))
+    try:  # Unlike msgspec's parser, this one reads UTF-16 and shows repeated keys.
+        document = json.loads(content, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
         raise HpcshardError(f"it is not JSON: {error}") from None
-    is_short = "nodes" in document or "machine" in document
-    if is_short == ("machines" in document):
+    if not isinstance(document, dict):
+        raise HpcshardError(f"it must be an object, not {reprlib.repr(document)}")
+    given = {key for key, value in document.items() if value is not None}
+    is_short = "nodes" in given or "machine" in given
+    if is_short == ("machines" in given):
         raise HpcshardError('it must have either "machines", or "nodes" and "machine"')
     if is_short:
-        cluster = _copies(document.child("machine"), document.whole("nodes", 1, MOST_DEVICES))
+        cluster = _from_short_form(_checked(_ShortForm, document, ""))
     else:
-        cluster = _listed(list(document.children("machines")), document)
+        form = _checked(_FullForm, document, "")
+        cluster = _cluster(_by_path("machines", form.machines), _by_path("links", form.links))
     require_connected(cluster)
     return cluster
 
 
 def cluster_json(cluster: Cluster) -> str:
-    """The full form."""
+    """A cluster as a file in the full form."""
     machines = [
         {
             "hostname": machine.hostname,
@@ -69,7 +139,7 @@ def cluster_json(cluster: Cluster) -> str:
                 *map(_device_fields, machine.devices),
                 *({"global_id": relay, "type": "NIC"} for relay in machine.relays),
             ],
-            **{key: _link_fields(link) for key in _WIRING if (link := getattr(machine, key))},
+            **{key: _link_fields(link) for key in _SHARED_LINKS if (link := getattr(machine, key))},
         }
         for machine in cluster.machines
     ]
@@ -80,141 +150,162 @@ def cluster_json(cluster: Cluster) -> str:
     return json.dumps({"machines": machines}, indent=2) + "\n"
 
 
-def _copies(entry: Fields, count: int) -> Cluster:
-    """The short form. Each copy's ids follow on from those of the one before."""
-    (machine,) = (one := _listed([entry], Fields({}))).machines
-    _require_size(count * len(machine.devices), count * len(one.machine_of), bool(one.links))
-    stride = max(one.machine_of) + 1
-    machines = (
-        replace(
-            machine,
-            hostname=f"{entry.text('hostname') if 'hostname' in entry else 'node'}{n}",
-            devices=tuple(replace(d, global_id=d.global_id + n * stride) for d in machine.devices),
-            relays=tuple(relay + n * stride for relay in machine.relays),
-        )
-        for n in range(count)
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """An object whose keys' case is ignored, and in which none may come twice."""
+    values = {key.strip().lower(): value for key, value in pairs}
+    if len(values) < len(pairs):
+        [(key, _)] = Counter(key.strip().lower() for key, _ in pairs).most_common(1)
+        raise HpcshardError(f"one object has the field {reprlib.repr(key)} twice")
+    return values
+
+
+def _checked(kind: type[T], given: object, path: str) -> T:
+    """The object at `path`, or an error that names its wrong field. A null counts as absent."""
+    if not isinstance(given, dict):
+        raise HpcshardError(f"{path} must be an object, not {reprlib.repr(given)}")
+    fields = {key: given[key] for key in kind.__struct_fields__ if given.get(key) is not None}
+    for key, value in fields.items():  # PaddlePaddle's files put some numbers in quotes.
+        if type(value) in (str, float) and key not in ("hostname", "type"):
+            fields[key] = _number(value)
+    try:
+        return msgspec.convert(fields, kind)
+    except msgspec.ValidationError as error:
+        key = re.findall(r"\w+", str(error))[-1]  # Its message ends with the field.
+        arguments = get_args(kind.__annotations__[key])
+        expected = (get_args(arguments[0]) if NoneType in arguments else arguments)[-1]
+        raise _wrong(f"{path}.{key}".lstrip("."), expected, given.get(key)) from None
+
+
+def _number(value: str | float) -> float:
+    """An int if it is whole, and NaN, which no field takes, if it is no number."""
+    try:
+        number = float(value)
+    except ValueError:
+        return math.nan
+    return int(number) if number.is_integer() else number
+
+
+def _wrong(path: str, expected: str, value: object) -> HpcshardError:
+    if value is None:
+        return HpcshardError(f"{path} is missing. It must be {expected}")
+    return HpcshardError(f"{path} must be {expected}, not {reprlib.repr(value)}")
+
+
+def _by_path(path: str, items: Sequence[Any]) -> Iterator[tuple[str, Any]]:
+    return ((f"{path}[{index}]", item) for index, item in enumerate(items))
+
+
+def _from_short_form(form: _ShortForm) -> Cluster:
+    one, count = _cluster([("machine", form.machine)], []), form.nodes
+    _require_size(count * len(one.devices), count * len(one.machine_of), bool(one.links))
+    hostname = (form.machine.get("hostname") or "node").strip()
+    return repeated(replace(one.machines[0], hostname=hostname), count, one.links)
+
+
+def _cluster(given: Iterable[tuple[str, Any]], more_links: Iterable[tuple[str, Any]]) -> Cluster:
+    """From machines and links, each with its path in the file."""
+    entries = {path: _checked(_MachineEntry, item, path) for path, item in given}
+    devices = (
+        item for path, e in entries.items() for item in _by_path(f"{path}.devices", e.devices)
     )
-    links = {
-        (a + n * stride, b + n * stride): link
-        for n in range(count)
-        for (a, b), link in one.links.items()
-    }
-    return Cluster(tuple(machines), links)
-
-
-def _listed(entries: list[Fields], document: Fields) -> Cluster:
-    kinds = {_KINDS.get(_type(device)) for entry in entries for device in entry.children("devices")}
+    kinds = {_kind(_checked(_DeviceEntry, device, path), path) for path, device in devices}
     kind = "cuda" if "cuda" in kinds else "cpu"
     if kind not in kinds:
         raise HpcshardError('no entry of "devices" has the type "GPU" or "CPU"')
     owners: dict[int | str, str] = {}
-    machines = tuple(_machine(entry, n, kind, owners) for n, entry in enumerate(entries))
-    cluster = Cluster(machines)
+    machines = (
+        _machine(*item, number, kind, owners) for number, item in enumerate(entries.items())
+    )
+    cluster = Cluster(tuple(machines))
     links: dict[tuple[int, int], Link] = {}
-    for entry in (*entries, document):
-        for fields in entry.children("links", may_be_empty=True):
-            source, target = (_end(fields, f"{end}_global_id", cluster) for end in _ENDS)
-            if (
-                source != target
-                and links.setdefault((source, target), link := _link(fields)) != link
-            ):
+    own_links = (_by_path(f"{path}.links", entry.links) for path, entry in entries.items())
+    for path, fields in chain(*own_links, more_links):
+        ends = msgspec.structs.asdict(_checked(_LinkEnds, fields, path))
+        for key, global_id in ends.items():
+            if global_id not in cluster.machine_of:
+                raise _wrong(f"{path}.{key}", "the global_id of a device", global_id)
+        source, target = ends.values()
+        if source != target:
+            link = _link(fields, path)
+            if links.setdefault((source, target), link) != link:
                 raise HpcshardError(
-                    f"{fields.path} repeats the link from {source} to {target} with other figures"
+                    f"{path} repeats the link from {source} to {target} with other figures"
                 )
     _require_size(len(cluster.devices), len(cluster.machine_of), bool(links))
-    return Cluster(machines, links)
+    return Cluster(cluster.machines, links)
 
 
-def _machine(entry: Fields, number: int, kind: str, owners: dict[int | str, str]) -> Machine:
-    """`owners` has the field that claimed each hostname and global id so far."""
+def _machine(
+    path: str, entry: _MachineEntry, number: int, kind: str, owners: dict[int | str, str]
+) -> Machine:
+    """`owners` has the field that gave each hostname and global id so far."""
 
-    def claim(value: int | str, field: str) -> None:
+    def require_unique(value: int | str, field: str) -> None:
         if value in owners:
             shown = reprlib.repr(value)
             raise HpcshardError(f"{field} is {shown}, but so is {owners[value]}. Each must differ")
         owners[value] = field
 
-    hostname = entry.text("hostname") if "hostname" in entry else f"node{number}"
-    devices: list[Device] = []
-    relays, local_ids = [], set()
-    for fields, global_id in _numbered(entry, first=len(owners) - number):
-        claim(global_id, fields.name("global_id"))
-        if len(owners) > 4 * MOST_DEVICES:
-            raise HpcshardError(f"it has more than {MOST_DEVICES} devices, the most for a plan")
-        if _KINDS.get(_type(fields)) == kind:
-            devices.append(_device(fields, global_id, len(devices), kind))
-            if devices[-1].local_id in local_ids:
-                raise fields.wrong("local_id", "unlike those of the machine's other devices")
-            local_ids.add(devices[-1].local_id)
-        else:
-            relays.append(global_id)
-    claim(hostname, entry.name("hostname"))
-    interconnect, network = (_wiring(entry, key) for key in _WIRING)
-    return Machine(hostname, tuple(devices), interconnect, network, tuple(relays))
+    devices: dict[int, DeviceSpec] = {}  # By local id.
+    relays: list[int] = []
+    for at, fields in _by_path(f"{path}.devices", entry.devices):
+        alike = _checked(_DeviceEntry, fields, at)
+        first = len(owners) - number if alike.global_id is None else alike.global_id
+        ids = range(first, first + (alike.count or 1))
+        for global_id in ids:
+            require_unique(global_id, f"{at}.global_id")
+        _require_size(0, len(owners), has_links=False)
+        if _kind(alike, at) != kind:
+            relays += ids
+            continue
+        # An entry with a count stands for several devices, so its local id is ignored.
+        figures = _checked(
+            _DeviceFigures, fields | {"local_id": None} if alike.count else fields, at
+        )
+        amounts = _amounts(figures, at)
+        for global_id in ids:
+            local_id = len(devices) if figures.local_id is None else figures.local_id
+            if local_id in devices:
+                expected = "unlike those of the machine's other devices"
+                raise _wrong(f"{at}.local_id", expected, figures.local_id)
+            devices[local_id] = DeviceSpec(global_id, local_id, kind, *amounts)
+    hostname = entry.hostname.strip() or f"node{number}"
+    require_unique(hostname, f"{path}.hostname")
+    interconnect, network = (_shared_link(getattr(entry, k), f"{path}.{k}") for k in _SHARED_LINKS)
+    return Machine(hostname, tuple(devices.values()), interconnect, network, tuple(relays))
 
 
-def _numbered(entry: Fields, first: int) -> Iterator[tuple[Fields, int]]:
-    """Each device with its global id. An entry with a count stands for as many."""
-    for fields in entry.children("devices"):
-        count = fields.whole("count", 1, MOST_DEVICES) if "count" in fields else 1
-        start = fields.whole("global_id", 0, _LARGEST_ID) if "global_id" in fields else first
-        yield from ((fields, global_id) for global_id in range(start, start + count))
-        first += count
-
-
-def _type(fields: Fields) -> str:
-    name = fields.text("type").upper() if "type" in fields else ""
+def _kind(entry: _DeviceEntry, path: str) -> str | None:
+    name = entry.type.strip().upper()
     if name not in _KINDS and name not in _RELAYS:
-        raise fields.wrong("type", '"GPU", "CPU" or "NIC"')
-    return name
+        raise _wrong(f"{path}.type", _TYPES, entry.type)
+    return _KINDS.get(name)
 
 
-def _device(fields: Fields, global_id: int, number: int, kind: str) -> Device:
-    def optional(key: str, unit: str) -> float | None:
-        stated = fields.amount(key, unit, may_be_zero=True) if key in fields else 0
-        return fields.amount(key, unit) * _GIGA if stated else None
-
-    is_numbered = "local_id" in fields and "count" not in fields
-    return Device(
-        global_id=global_id,
-        local_id=fields.whole("local_id", 0, _LARGEST_ID) if is_numbered else number,
-        kind=kind,
-        memory=fields.amount("memory", "GB") * _GIGA,
-        flops=fields.amount("sp_gflops", "GFLOP/s") * _GIGA,
-        half_flops=optional("hp_gflops", "GFLOP/s"),
-        memory_bandwidth=optional("memory_bandwidth", "GB/s"),
-    )
+def _amounts(figures: _DeviceFigures, path: str) -> tuple[float, float, float | None, float | None]:
+    """A device's memory and speeds. A zero stands for an unknown speed."""
+    for key in ("hp_gflops", "memory_bandwidth"):
+        if 0 < (amount := getattr(figures, key)) < _SMALLEST:
+            raise _wrong(f"{path}.{key}", f"0, or at least {_SMALLEST}", amount)
+    half_flops, bandwidth = figures.hp_gflops * _GIGA, figures.memory_bandwidth * _GIGA
+    return figures.memory * _GIGA, figures.sp_gflops * _GIGA, half_flops or None, bandwidth or None
 
 
-def _wiring(entry: Fields, key: str) -> Link | None:
-    if key not in entry:
-        return None
-    fields = entry.child(key)
-    for name in fields:
-        if name not in _LINK_FIELDS:
+def _shared_link(fields: dict[str, Any] | None, path: str) -> Link | None:
+    for name in fields or ():
+        if name not in (*_LinkFigures.__struct_fields__, "type"):
             raise HpcshardError(
-                f"{fields.path} has the unknown field {reprlib.repr(name)}. "
+                f"{path} has the unknown field {reprlib.repr(name)}. "
                 'It takes "bandwidth" and "latency_us"'
             )
-    return _link(fields)
+    return None if fields is None else _link(fields, path)
 
 
-def _link(fields: Fields) -> Link:
-    latency = 0.0
-    if "latency_us" in fields:
-        if "latency" in fields:
-            raise HpcshardError(f'{fields.path} has both "latency" and "latency_us". Keep one')
-        latency = fields.amount("latency_us", "microseconds", may_be_zero=True) / 1e6
-    elif "latency" in fields:  # PaddlePaddle's unit.
-        latency = fields.amount("latency", "milliseconds", may_be_zero=True) / 1e3
-    return Link(fields.amount("bandwidth", "GB/s") * _GIGA, latency)
-
-
-def _end(fields: Fields, key: str, cluster: Cluster) -> int:
-    global_id = fields.whole(key, 0, _LARGEST_ID)
-    if global_id not in cluster.machine_of:
-        raise fields.wrong(key, "the global_id of a device")
-    return global_id
+def _link(fields: Any, path: str) -> Link:
+    link = _checked(_LinkFigures, fields, path)
+    if link.latency is not None and link.latency_us is not None:
+        raise HpcshardError(f'{path} has both "latency" and "latency_us". Keep one')
+    return Link(link.bandwidth * _GIGA, (link.latency_us or 0) / 1e6 + (link.latency or 0) / 1e3)
 
 
 def _require_size(devices: int, with_relays: int, has_links: bool) -> None:
@@ -227,7 +318,7 @@ def _require_size(devices: int, with_relays: int, has_links: bool) -> None:
         )
 
 
-def _device_fields(device: Device) -> dict[str, Any]:
+def _device_fields(device: DeviceSpec) -> dict[str, Any]:
     amounts = {
         "memory": device.memory,
         "sp_gflops": device.flops,

@@ -11,7 +11,7 @@ from hpcshard.core.dtypes import HostArray
 from hpcshard.core.grid import Grid
 from hpcshard.planning.fabric import Fabric
 from hpcshard.planning.memory import USABLE
-from hpcshard.planning.timing import Timing
+from hpcshard.planning.step_cost import TimeModel
 
 _MOST_TO_TRY_ALL = 8
 _MOST_TO_SWAP = 64
@@ -20,15 +20,15 @@ _ROUNDING = 1e-9
 
 
 @dataclass(frozen=True)
-class Search:
-    """The best order fits in memory, then has the shortest step, then keeps the ranks least busy.
+class PlacementSearch:
+    """The search for the best order of the devices on one mesh, never worse than the given one.
 
-    Every search includes the given order, so none ends with a worse one.
+    The best fits in memory, then has the shortest step, then keeps the ranks least busy.
     """
 
     grid: Grid
     fabric: Fabric
-    timing: Timing
+    time_model: TimeModel
     needs: HostArray
     """The bytes of memory at each position."""
     keep_first: bool
@@ -50,7 +50,7 @@ class Search:
         for _ in range(_SWEEPS):
             before = order
             for position in range(self.keep_first, self.grid.size):
-                unlike = fabric.likeness[order] != fabric.likeness[order[position]]
+                unlike = fabric.symmetry_class[order] != fabric.symmetry_class[order[position]]
                 unlike[0] &= not self.keep_first
                 partners = np.concatenate([[position], np.flatnonzero(unlike)])
                 swapped = np.tile(order, (partners.size, 1))
@@ -62,17 +62,17 @@ class Search:
         return order[: self.grid.size]
 
     def _best_of(self, orders: HostArray) -> HostArray:
-        """Among equals, the first. Devices beyond the grid's size are spare."""
+        """The best order, and among equals the first. Devices beyond the grid's size are spare."""
         used = orders[:, : self.grid.size]
         shortfall = np.maximum(self.needs - USABLE * self.fabric.memory[used], 0).max(axis=1)
         remaining = np.arange(len(orders))
-        for scores in (shortfall, *self.timing.totals(used)):
+        for scores in (shortfall, *self.time_model.totals(used)):
             remaining = remaining[scores[remaining] <= scores[remaining].min() * (1 + _ROUNDING)]
         best: HostArray = orders[remaining[0]]
         return best
 
     def _nested(self) -> Iterator[HostArray]:
-        """The first has sharding groups on neighbouring devices. The last is the given order."""
+        """Each nesting of the axes, first with sharding innermost, and then the given order."""
         grid = self.grid
         shape = (grid.pipeline, grid.data, grid.sharding)
         for line in {line.tobytes(): line for line in self._lines()}.values():
@@ -97,11 +97,13 @@ class Search:
             yield line
 
     def _every_order(self) -> HostArray:
-        """But for those that only trade like devices."""
+        """All orders, but for those that only swap interchangeable devices."""
         orders = _permutations(self.fabric.size)
-        places, likeness = np.argsort(orders, axis=1), self.fabric.likeness
+        places, symmetry_class = np.argsort(orders, axis=1), self.fabric.symmetry_class
         kept = orders[:, 0] == 0 if self.keep_first else np.ones(len(orders), bool)
-        for a, b in zip(*np.nonzero(np.triu(likeness[:, None] == likeness, 1)), strict=True):
+        for a, b in zip(
+            *np.nonzero(np.triu(symmetry_class[:, None] == symmetry_class, 1)), strict=True
+        ):
             kept &= places[:, a] < places[:, b]
         # Of orders that differ only in their spare devices, one will do.
         kept &= (np.diff(orders[:, self.grid.size :], axis=1) > 0).all(axis=1)

@@ -13,13 +13,11 @@ from hpcshard.core.errors import HpcshardError
 from hpcshard.core.grid import Grid
 from hpcshard.planning.cluster import MOST_DEVICES, Cluster
 from hpcshard.planning.fabric import Fabric
-from hpcshard.planning.job import Job
-from hpcshard.planning.memory import USABLE, Memory, memory_of
-from hpcshard.planning.placement import Search
-from hpcshard.planning.sizing import smallest_allocation
-from hpcshard.planning.stages import Stage, stages_of
-from hpcshard.planning.timing import Time, Timing
-from hpcshard.planning.traffic import sent_by
+from hpcshard.planning.memory import USABLE, Memory, memory_of, smallest_allocation
+from hpcshard.planning.placement import PlacementSearch
+from hpcshard.planning.stages import StageCost, stages_of
+from hpcshard.planning.step_cost import StepTime, TimeModel, sent_by
+from hpcshard.planning.workload import Workload
 
 _TIE = 0.01
 """Step times this close are beyond the model's power to tell apart."""
@@ -36,26 +34,28 @@ class Traffic:
 
 
 @dataclass(frozen=True)
-class Plan:
+class MeshPlan:
+    """One mesh, its placement, and what it is predicted to cost."""
+
     grid: Grid
     order: tuple[int, ...] = field(repr=False)
     """The global id of the device at each position of the grid."""
     memory: Memory
     """Of the rank whose device is fullest."""
-    room: float
+    usable: float
     """The bytes that this rank may use."""
-    time: Time
+    time: StepTime
     traffic: Traffic
     """Of the first replica, on the stage where that sends most."""
     shards_within_nodes: bool
 
     @property
     def fits(self) -> bool:
-        return self.memory.total <= self.room
+        return self.memory.total <= self.usable
 
 
 def rank_meshes(
-    job: Job,
+    workload: Workload,
     cluster: Cluster,
     ranks: int | None = None,
     *,
@@ -63,12 +63,12 @@ def rank_meshes(
     sharding: int | None = None,
     pipeline: int | None = None,
     keep_first: bool = False,
-) -> list[Plan]:
-    """Best first. An axis that is given stays, and with `keep_first` so does the first device."""
+) -> list[MeshPlan]:
+    """All meshes, best first. Given axes stay, and with `keep_first` so does the first device."""
     ranks = len(cluster.devices) if ranks is None else whole_number("ranks", ranks)
     _require_devices(cluster, ranks)
-    planner = _Planner(job, cluster, keep_first)
-    grids = _grids(job, ranks, {"data": data, "sharding": sharding, "pipeline": pipeline})
+    planner = _Planner(workload, cluster, keep_first)
+    grids = _grids(workload, ranks, {"data": data, "sharding": sharding, "pipeline": pipeline})
     placed = {grid: planner.search(grid).best() for grid in grids}
     best, *others = _ranked([planner.plan(grid, order) for grid, order in placed.items()])
     improved = planner.search(best.grid).improved(placed[best.grid])
@@ -76,12 +76,12 @@ def rank_meshes(
 
 
 def best_plan(
-    job: Job, cluster: Cluster, *, pipeline: int | None = None, keep_first: bool = False
-) -> Plan:
-    """On all its devices. Raises if no mesh fits."""
-    best = rank_meshes(job, cluster, pipeline=pipeline, keep_first=keep_first)[0]
+    workload: Workload, cluster: Cluster, *, pipeline: int | None = None, keep_first: bool = False
+) -> MeshPlan:
+    """The best mesh of all the cluster's devices. Raises if none fits."""
+    best = rank_meshes(workload, cluster, pipeline=pipeline, keep_first=keep_first)[0]
     if not best.fits:
-        raise shortfall(job, cluster, best, pipeline)
+        raise out_of_memory(workload, cluster, best, pipeline)
     return best
 
 
@@ -95,9 +95,11 @@ def _require_devices(cluster: Cluster, ranks: int) -> None:
         )
 
 
-def shortfall(job: Job, cluster: Cluster, leanest: Plan, pipeline: int | None) -> HpcshardError:
-    grid, needed = leanest.grid, leanest.memory.total
-    if least := smallest_allocation(job, cluster, pipeline):
+def out_of_memory(
+    workload: Workload, cluster: Cluster, smallest: MeshPlan, pipeline: int | None
+) -> HpcshardError:
+    grid, needed, usable = smallest.grid, smallest.memory.total, smallest.usable
+    if least := smallest_allocation(workload, cluster, pipeline):
         remedy = (
             f"The smallest allocation that would do is {counted(least.ranks, 'rank')} on "
             f"{counted(least.nodes, 'node')}, with pipeline={least.pipeline}"
@@ -107,82 +109,79 @@ def shortfall(job: Job, cluster: Cluster, leanest: Plan, pipeline: int | None) -
             f"No allocation of up to {MOST_DEVICES} such devices would do: it takes more pipeline "
             "stages, smaller microbatches, or devices with more memory"
         )
-    if grid.pipeline > 1 and not job.recompute and leanest.memory.activations > needed / 4:
-        remedy += f". Recomputing would spare most of the {decimal(leanest.memory.activations)} "
-        remedy += "of activations"
+    if grid.pipeline > 1 and not workload.recompute and smallest.memory.activations > needed / 4:
+        spared = decimal(smallest.memory.activations)
+        remedy += f". Recomputing would spare most of the {spared} of activations"
     return HpcshardError(
         f"the model fits on no mesh of {counted(grid.size, 'rank')}. The leanest, with "
         f"pipeline={grid.pipeline}, needs {decimal(needed)} on a rank that can use "
-        f"{decimal(int(leanest.room))}, which is {decimal(int(needed - leanest.room))} short. "
-        f"{remedy}"
+        f"{decimal(int(usable))}, which is {decimal(int(needed - usable))} short. {remedy}"
     )
 
 
 class _Planner:
-    def __init__(self, job: Job, cluster: Cluster, keep_first: bool) -> None:
-        self._job, self._fabric, self._keep_first = job, Fabric(cluster), keep_first
+    """Costs meshes on one cluster. Those that differ only in data x sharding share the work."""
+
+    def __init__(self, workload: Workload, cluster: Cluster, keep_first: bool) -> None:
+        self._workload, self._fabric, self._keep_first = workload, Fabric(cluster), keep_first
         self._ids = np.array([device.global_id for device in cluster.devices])
         self._costed = functools.cache(self._cost)
 
-    def search(self, grid: Grid) -> Search:
+    def search(self, grid: Grid) -> PlacementSearch:
         stages, memories = self._costed(grid.pipeline, grid.replicas)
         needs = np.repeat([float(memory.total) for memory in memories], grid.replicas)
-        timing = Timing(self._job, grid, stages, self._fabric)
-        return Search(grid, self._fabric, timing, needs, self._keep_first)
+        time_model = TimeModel(self._workload, grid, stages, self._fabric)
+        return PlacementSearch(grid, self._fabric, time_model, needs, self._keep_first)
 
-    def plan(self, grid: Grid, order: HostArray) -> Plan:
+    def plan(self, grid: Grid, order: HostArray) -> MeshPlan:
         stages, memories = self._costed(grid.pipeline, grid.replicas)
         search, nodes = self.search(grid), self._fabric.node[order]
-        rooms = USABLE * self._fabric.memory[order]
-        fullest = int(np.argmax(search.needs - rooms))
-        firsts = range(0, grid.size, grid.replicas)
-        traffic = (self._traffic(grid, stages, position, nodes) for position in firsts)
-        return Plan(
+        usable = USABLE * self._fabric.memory[order]
+        fullest = int(np.argmax(search.needs - usable))
+        traffic = []
+        for first in range(0, grid.size, grid.replicas):
+            sizes, messages = sent_by(self._workload, grid, stages, first)
+            remote = sizes[nodes != nodes[first]]
+            traffic.append(Traffic(int(sizes.sum()), int(messages.sum()), int(remote.sum())))
+        return MeshPlan(
             grid=grid,
             order=tuple(self._ids[order].tolist()),
             memory=memories[fullest // grid.replicas],
-            room=float(rooms[fullest]),
-            time=search.timing.of(order),
+            usable=float(usable[fullest]),
+            time=search.time_model.of(order),
             traffic=max(traffic, key=lambda sent: (sent.bytes, sent.network_bytes)),
             shards_within_nodes=not np.ptp(nodes.reshape(-1, grid.sharding), axis=1).any(),
         )
 
-    def _cost(self, pipeline: int, replicas: int) -> tuple[Sequence[Stage], Sequence[Memory]]:
-        stages = stages_of(self._job, pipeline, replicas, self._fabric.kind)
-        return stages, memory_of(self._job, stages, replicas, self._fabric.kind)
-
-    def _traffic(
-        self, grid: Grid, stages: Sequence[Stage], position: int, nodes: HostArray
-    ) -> Traffic:
-        sizes, messages = sent_by(self._job, grid, stages, position)
-        remote = sizes[nodes != nodes[position]]
-        return Traffic(int(sizes.sum()), int(messages.sum()), int(remote.sum()))
+    def _cost(self, pipeline: int, replicas: int) -> tuple[Sequence[StageCost], Sequence[Memory]]:
+        stages = stages_of(self._workload, pipeline, replicas, self._fabric.kind)
+        return stages, memory_of(self._workload, stages, replicas, self._fabric.kind)
 
 
-def _grids(job: Job, ranks: int, axes: Mapping[str, int | None]) -> list[Grid]:
+def _grids(workload: Workload, ranks: int, axes: Mapping[str, int | None]) -> list[Grid]:
     given = {name: whole_number(name, size) for name, size in axes.items() if size is not None}
     divisors = [length for length in range(1, ranks + 1) if ranks % length == 0]
     every = (
         Grid(ranks // (stages * shards), shards, stages)
         for stages in divisors
         for shards in divisors
-        if stages <= job.longest_pipeline and ranks % (stages * shards) == 0
+        if stages <= workload.longest_pipeline and ranks % (stages * shards) == 0
     )
     grids = [grid for grid in every if given.items() <= vars(grid).items()]
     if not grids:
         asked = "".join(f" with {name}={length}" for name, length in given.items())
         raise HpcshardError(
             f"no mesh{asked} has {counted(ranks, 'rank')}. The axes must multiply to that, and "
-            f"{counted(len(job.layers), 'layer')} make at most "
-            f"{counted(job.longest_pipeline, 'stage')} of {counted(job.chunks, 'chunk')}"
+            f"{counted(len(workload.layers), 'layer')} make at most "
+            f"{counted(workload.longest_pipeline, 'stage')} of {counted(workload.chunks, 'chunk')}"
         )
     return grids
 
 
-def _ranked(plans: Sequence[Plan]) -> list[Plan]:
-    """Of those about as fast as the fastest, the plainest. Those that do not fit come last."""
+def _ranked(plans: Sequence[MeshPlan]) -> list[MeshPlan]:
+    """Of those about as fast as the fastest, the simplest. Those that do not fit come last."""
 
-    def plainness(plan: Plan) -> tuple[int, bool, int]:
+    def simplicity(plan: MeshPlan) -> tuple[int, bool, int]:
         grid = plan.grid
         return grid.pipeline, not (plan.shards_within_nodes and grid.sharding > 1), grid.data
 
@@ -191,7 +190,7 @@ def _ranked(plans: Sequence[Plan]) -> list[Plan]:
     ranked = []
     while waiting:
         limit = seconds[waiting[0].grid] * (1 + _TIE)
-        ranked.append(min((p for p in waiting if seconds[p.grid] <= limit), key=plainness))
+        ranked.append(min((p for p in waiting if seconds[p.grid] <= limit), key=simplicity))
         waiting.remove(ranked[-1])
     too_large = (plan for plan in plans if not plan.fits)
-    return ranked + sorted(too_large, key=lambda p: (p.memory.total - p.room, seconds[p.grid]))
+    return ranked + sorted(too_large, key=lambda p: (p.memory.total - p.usable, seconds[p.grid]))

@@ -1,4 +1,4 @@
-"""Cuts a job into stages and buckets with the engine's own code, and totals them. Pure."""
+"""Cuts a workload into stages and buckets with the engine's own code, and totals them. Pure."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -8,7 +8,7 @@ from itertools import pairwise
 from hpcshard.core.dtypes import DTYPES, is_half, wide
 from hpcshard.device.interface import BLOCK
 from hpcshard.pipeline.partition import partition
-from hpcshard.planning.job import Job, Layer
+from hpcshard.planning.workload import LayerCost, Workload
 from hpcshard.sharding.layout import (
     MAX_BUCKET_BYTES,
     Bucket,
@@ -20,6 +20,8 @@ from hpcshard.sharding.layout import (
     wire_itemsize,
 )
 from hpcshard.sharding.model import Model, plan_model
+
+Chunks = tuple[tuple[LayerCost, ...], ...]
 
 MESSAGE_BYTES = {"cpu": 2 << 20, "cuda": 16 << 20}
 """Each device's `message_bytes`. Importing the devices would load Numba or CUDA."""
@@ -35,10 +37,10 @@ class Flow:
 
 
 @dataclass(frozen=True)
-class Stage:
-    """Sizes are in bytes, on one replica."""
+class StageCost:
+    """The totals of one pipeline stage, in bytes on one replica."""
 
-    chunks: tuple[tuple[Layer, ...], ...]
+    chunks: Chunks
     weights: int
     sums: int
     state: int
@@ -53,7 +55,7 @@ class Stage:
     """How many gradient buckets there are of each size that travels and size of a slice."""
     gathered: Flow
     """One slice of each updated bucket."""
-    handed_on: dict[int, Flow]
+    p2p: dict[int, Flow]
     """By stage: the activations and gradients of one microbatch."""
     tied: dict[int, Flow]
     """By stage: the sums of tied weights, once a step."""
@@ -67,46 +69,44 @@ class Stage:
         return sum(layer.flops for chunk in self.chunks for layer in chunk)
 
 
-def cut(job: Job, pipeline: int) -> list[range]:
+def cut(workload: Workload, pipeline: int) -> list[range]:
     """The layers of each chunk, as `Pipeline` chooses them. Chunk c lies on stage c % pipeline."""
-    layers, count = len(job.layers), pipeline * job.chunks
-    if job.costs is not None:
-        return partition(list(map(str, range(layers))), pipeline, job.chunks, job.costs, None)
+    layers, count = len(workload.layers), pipeline * workload.chunks
+    if workload.costs is not None:
+        names = list(map(str, range(layers)))
+        return partition(names, pipeline, workload.chunks, workload.costs, None)
     each, longer = divmod(layers, count)  # The search would end with the longer chunks last.
     starts = (each * chunk + max(chunk + longer - count, 0) for chunk in range(count + 1))
     return [range(*ends) for ends in pairwise(starts)]
 
 
-def stages_of(job: Job, pipeline: int, replicas: int, kind: str) -> tuple[Stage, ...]:
-    chunks = [job.layers[part.start : part.stop] for part in cut(job, pipeline)]
+def stages_of(workload: Workload, pipeline: int, replicas: int, kind: str) -> tuple[StageCost, ...]:
+    chunks = [workload.layers[part.start : part.stop] for part in cut(workload, pipeline)]
     given: list[list[Tensor]] = [[] for _ in range(pipeline)]
-    handed_on: list[dict[int, Flow]] = [{} for _ in range(pipeline)]
+    p2p: list[dict[int, Flow]] = [{} for _ in range(pipeline)]
     for number, layers in enumerate(chunks):
         here, after = number % pipeline, (number + 1) % pipeline
         given[here] += [replace(t, chunk=number) for layer in layers for t in layer.tensors]
         if number + 1 < len(chunks) and here != after:
             for a, b in ((here, after), (after, here)):
-                handed_on[a][b] = handed_on[a].get(b, Flow()) + Flow(layers[-1].output, 1)
-    model = plan_model(given, job.ties, job.frozen)
-    cap = job.bucket_bytes or default_bucket_bytes(MESSAGE_BYTES[kind], replicas)
-    full = sends_copies(kind, replicas)
+                p2p[a][b] = p2p[a].get(b, Flow()) + Flow(layers[-1].output, 1)
+    model = plan_model(given, workload.ties, workload.frozen)
     return tuple(
-        _totalled(job, model, number, replicas, cap, full, tuple(chunks[number::pipeline]), handed)
-        for number, handed in enumerate(handed_on)
+        _stage_cost(workload, model, number, replicas, kind, tuple(chunks[number::pipeline]), flows)
+        for number, flows in enumerate(p2p)
     )
 
 
-def _totalled(
-    job: Job,
+def _stage_cost(
+    workload: Workload,
     model: Model,
     number: int,
     replicas: int,
-    cap: int,
-    full: bool,
-    chunks: tuple[tuple[Layer, ...], ...],
-    handed_on: dict[int, Flow],
-) -> Stage:
-    layout, repeats = _abridged_layout(model.stages[number], replicas, cap, job.sends_sums, full)
+    kind: str,
+    chunks: Chunks,
+    p2p: dict[int, Flow],
+) -> StageCost:
+    layout, repeats = _abridged_layout(workload, model.stages[number], replicas, kind)
 
     def total(buckets: Iterable[Bucket], measure: Callable[[Bucket], int]) -> int:
         return sum(repeats[bucket.index] * measure(bucket) for bucket in buckets)
@@ -120,35 +120,36 @@ def _totalled(
     reduced: Counter[tuple[int, int]] = Counter()
     tied: dict[int, Flow] = {}
     for bucket in layout.reduced_buckets:
-        itemsize, count = wire_itemsize(bucket.dtype, widened=job.sends_sums), repeats[bucket.index]
+        itemsize = wire_itemsize(bucket.dtype, widened=workload.sends_sums)
+        count = repeats[bucket.index]
         reduced[bucket.travelling * itemsize, bucket.slice_length * itemsize] += count
         uses = model.ties.get(layout.first_tensor(bucket).tie or "", ())
         for stage in {use.stage for use in uses} - {number}:
             tied[stage] = tied.get(stage, Flow()) + Flow(count * wide_size(bucket), count)
-    updated = layout.updated_buckets
-    return Stage(
+    updated, summed = layout.updated_buckets, layout.reduced_buckets
+    return StageCost(
         chunks=chunks,
         weights=total(layout.stored_buckets, own_size) * replicas,
-        sums=total(layout.reduced_buckets, wide_size),
-        state=total(updated, lambda b: wide_size(b) * (job.moments + is_half(b.dtype))),
+        sums=total(summed, wide_size),
+        state=total(updated, lambda b: wide_size(b) * (workload.moments + is_half(b.dtype))),
         masters=total(updated, lambda b: wide_size(b) * is_half(b.dtype)),
         tables=total(updated, lambda b: b.slice_length // BLOCK * 4),
-        whole_sums=total(
-            layout.reduced_buckets, lambda b: b.travelling * DTYPES[wide(b.dtype)].itemsize
-        ),
+        whole_sums=total(summed, lambda b: b.travelling * DTYPES[wide(b.dtype)].itemsize),
         largest_bucket=max((width * replicas for _, width in reduced), default=0),
-        packed_buckets=sum(bucket.packed for bucket in layout.reduced_buckets),
+        packed_buckets=sum(bucket.packed for bucket in summed),
         reduced=reduced,
         gathered=Flow(total(updated, own_size), total(updated, lambda _: 1)),
-        handed_on=handed_on,
+        p2p=p2p,
         tied=tied,
     )
 
 
 def _abridged_layout(
-    tensors: Sequence[Tensor], replicas: int, cap: int, widened: bool, full: bool
+    workload: Workload, tensors: Sequence[Tensor], replicas: int, kind: str
 ) -> tuple[Layout, list[int]]:
     """A layout in which one bucket stands for all of a tensor's full ones, and for how many."""
+    cap = workload.bucket_bytes or default_bucket_bytes(MESSAGE_BYTES[kind], replicas)
+    widened, full = workload.sends_sums, sends_copies(kind, replicas)
     stripe, abridged, counts = BLOCK * replicas, [], []
     for tensor in tensors:
         itemsize = wire_itemsize(tensor.dtype, widened=widened)

@@ -13,9 +13,8 @@ from hpcshard.core.dtypes import DTYPES
 from hpcshard.core.errors import HpcshardError
 from hpcshard.pipeline.schedules import SCHEDULES
 from hpcshard.planning.cluster_file import read_cluster
-from hpcshard.planning.counts import parse_count
-from hpcshard.planning.job import MOST_LAYERS, Job, block, transformer
-from hpcshard.planning.plans import Plan, best_plan
+from hpcshard.planning.plans import MeshPlan, best_plan
+from hpcshard.planning.workload import MOST_LAYERS, Workload, block, parse_count, transformer
 from hpcshard.sharding.layout import Tensor
 from hpcshard.training.live_cluster import measured_cluster, nodes_of, seated
 from hpcshard.training.progress import announce
@@ -70,7 +69,7 @@ def auto_mesh(
 
 def _job(
     params: Any, microbatches: int, tokens: int, dtype: Any, schedule: str, recompute: bool
-) -> Job:
+) -> Workload:
     microbatches, tokens = _count("microbatches", microbatches), _count("tokens", tokens)
     name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
     one_of("dtype", name, DTYPES)
@@ -78,14 +77,14 @@ def _job(
     one_of("recompute", recompute, (False, True))
     if not _is_list(params):
         count = _count("params", params)
-        return Job(transformer(count, name, tokens=tokens), microbatches)
+        return Workload(transformer(count, name, tokens=tokens), microbatches)
     counts = [_count("each layer's number of parameters", n, least=0) for n in params]
     if len(counts) > MOST_LAYERS or not 0 < sum(counts) <= _MOST_PARAMETERS:
         raise HpcshardError(
             f"params must list at most {MOST_LAYERS} layers with 1 to {_MOST_PARAMETERS:,} "
             f"parameters in all, not {len(counts)} with {sum(counts):,}"
         )
-    return Job(
+    return Workload(
         tuple(block([Tensor(str(at), (n,), name)], tokens) for at, n in enumerate(counts)),
         microbatches,
         schedule=schedule,
@@ -105,7 +104,7 @@ def _is_list(params: object) -> bool:
     return isinstance(params, Iterable) and not is_scalar
 
 
-def _record(plan: Plan, path: os.PathLike[str] | None) -> dict[str, object]:
+def _record(plan: MeshPlan, path: os.PathLike[str] | None) -> dict[str, object]:
     return {
         "cluster": path and os.fspath(path),
         "order": list(plan.order),
@@ -114,10 +113,10 @@ def _record(plan: Plan, path: os.PathLike[str] | None) -> dict[str, object]:
     }
 
 
-def _summary(plan: Plan, nodes: int) -> str:
+def _summary(plan: MeshPlan, nodes: int) -> str:
     shape = ", ".join(f"{axis}={length}" for axis, length in vars(plan.grid).items())
     return (
         f"chose Mesh({shape}) for {counted(plan.grid.size, 'rank')} on {counted(nodes, 'node')}. "
-        f"Predicted: {decimal(int(plan.memory.total))} of {decimal(int(plan.room))} a rank, "
+        f"Predicted: {decimal(int(plan.memory.total))} of {decimal(int(plan.usable))} a rank, "
         f"{plan.time.total:.2g} s a step"
     )

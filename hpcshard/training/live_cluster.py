@@ -13,7 +13,7 @@ from hpcshard.core.checks import counted
 from hpcshard.core.errors import HpcshardError
 from hpcshard.device.benchmark import Reading, measure_device, release_cache
 from hpcshard.device.select import bind_device
-from hpcshard.planning.cluster import Cluster, Device, Link, Machine
+from hpcshard.planning.cluster import Cluster, DeviceSpec, Link, Machine
 
 Nodes = Mapping[str, Sequence[int]]
 """The ranks on each host."""
@@ -48,7 +48,7 @@ def from_readings(
     for name, ranks in nodes.items():
         sharers = Counter(readings[rank].unit for rank in ranks)
         devices = tuple(
-            Device(
+            DeviceSpec(
                 global_id=rank,
                 local_id=local,
                 kind=own.kind,

@@ -210,6 +210,20 @@ def test_absurd_metadata_with_a_right_checksum(checkpoint, change):
         tracemalloc.stop()
 
 
+@pytest.mark.parametrize(
+    ("change", "place"),
+    [
+        (put(*EMBED, "pieces", 0, "offset", value=-1), "pieces[0].offset"),
+        (put("history", 0, "mesh", "data", value="3"), "history[0].mesh.data"),
+        (put("history", 0, "mesh", "data", value=-3), "history has a bad mesh"),
+        (put("id", value="0" * 32 + "\n"), "$.id"),
+    ],
+)
+def test_an_invalid_index_has_its_place_named(checkpoint, change, place):
+    forge_index(checkpoint, change)
+    assert place in error_of(hs.read_weights, checkpoint)
+
+
 @pytest.mark.parametrize("body", [b'"a": ' + b"[" * 100_000, b"\xff\xfe", b'"step": 1}'])
 def test_an_index_that_is_no_index(checkpoint, body):
     (checkpoint / INDEX_NAME).write_bytes(sealed(body))

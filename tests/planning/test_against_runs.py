@@ -11,10 +11,10 @@ import pytest
 import hpcshard as hs
 from hpcshard.core.dtypes import DTYPES
 from hpcshard.core.grid import Grid
-from hpcshard.planning.job import Job, Layer
 from hpcshard.planning.memory import memory_of
 from hpcshard.planning.stages import stages_of
-from hpcshard.planning.traffic import sent_by
+from hpcshard.planning.step_cost import sent_by
+from hpcshard.planning.workload import LayerCost, Workload
 from hpcshard.sharding.layout import Tensor
 
 MESHES = [(1, 1, 1), (1, 2, 1), (3, 1, 1), (1, 1, 3), (2, 2, 1), (1, 2, 2), (1, 1, 4)]
@@ -65,11 +65,11 @@ def filled(shape, dtype):
 
 
 def job_of(shapes, dtype, saved, microbatches, options):
-    options = dict(options)
+    options = {"zero_stage" if key == "stage" else key: value for key, value in options.items()}
     if megabytes := options.pop("comm_buffer_mb", None):
         options["bucket_bytes"] = int(megabytes * 2**20)
     layers = (
-        Layer(
+        LayerCost(
             tuple(Tensor(f"{number}.{name}", shape, dtype) for name, shape in shapes.items()),
             flops=1.0,
             saved=saved,
@@ -77,7 +77,7 @@ def job_of(shapes, dtype, saved, microbatches, options):
         )
         for number in range(LAYERS)
     )
-    return Job(tuple(layers), microbatches, **options)
+    return Workload(tuple(layers), microbatches, **options)
 
 
 def trainer(mesh, shapes, dtype, saved, microbatches, options):

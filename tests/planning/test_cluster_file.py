@@ -106,13 +106,20 @@ def test_a_file_from_windows_reads_like_a_clean_one(tmp_path, encoding):
     assert read_cluster(tmp_path / "c.json") == parsed(PADDLE)
 
 
+def test_numbers_may_be_typed_loosely_and_unused_fields_may_hold_anything():
+    machine = SHORT["machine"] | {"\ud800": 1}
+    machine["devices"] = [machine["devices"][0] | {"count": 8.0, "memory": " +80.", "local_id": ""}]
+    assert parsed({"nodes": "03", "machine": machine}) == parsed(SHORT)
+    assert parsed(changed(PADDLE, "machines[0].devices[2].memory", "?")) == parsed(PADDLE)
+
+
 NO_AMOUNTS = [None, -1, 0, "NaN", float("nan"), float("inf"), 10**400, "lots", True, [1], 1e-300]
 
 
 @pytest.mark.parametrize(
     ("document", "path", "values"),
     [
-        (SHORT, "nodes", [*NO_AMOUNTS, 2.5, 10**9]),
+        (SHORT, "nodes", [*NO_AMOUNTS, 2.5, 10**9, "null", "\ud800"]),
         (SHORT, "machine", [None, [], 3]),
         (SHORT, "machine.devices", [None, [], {}, 8]),
         (SHORT, "machine.devices[0]", [None, 8]),
@@ -120,7 +127,7 @@ NO_AMOUNTS = [None, -1, 0, "NaN", float("nan"), float("inf"), 10**400, "lots", T
         (SHORT, "machine.devices[0].type", [None, "abacus", 2]),
         (SHORT, "machine.devices[0].memory", NO_AMOUNTS),
         (SHORT, "machine.devices[0].sp_gflops", NO_AMOUNTS),
-        (SHORT, "machine.devices[0].hp_gflops", [-1, "fast"]),
+        (SHORT, "machine.devices[0].hp_gflops", [-1, "fast", 1e-300]),
         (SHORT, "machine.network", [25, {"bandwith": 25}]),
         (SHORT, "machine.network.bandwidth", NO_AMOUNTS),
         (SHORT, "machine.interconnect.latency_us", [-1, float("nan")]),

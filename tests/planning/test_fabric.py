@@ -5,12 +5,12 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from hpcshard.planning.cluster import REFERENCE_NODE, Cluster, Device, Link, Machine, repeated
+from hpcshard.planning.cluster import REFERENCE_NODE, Cluster, DeviceSpec, Link, Machine, repeated
 from hpcshard.planning.fabric import Fabric
 
 
 def devices(ids):
-    return tuple(Device(int(i), 0, "cuda", 1e9, 1e12) for i in ids)
+    return tuple(DeviceSpec(int(i), 0, "cuda", 1e9, 1e12) for i in ids)
 
 
 def table(fabric):

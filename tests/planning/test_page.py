@@ -7,7 +7,7 @@ from hpcshard.cli.main import main
 from hpcshard.core.grid import Grid
 from hpcshard.planning.cluster import REFERENCE_NODE, repeated
 from hpcshard.planning.cluster_file import cluster_json, parse_cluster
-from hpcshard.planning.job import Job, transformer
+from hpcshard.planning.workload import Workload, transformer
 from support.launcher import ROOT
 from support.plans import plan_for
 
@@ -19,7 +19,7 @@ def blocks(language):
 
 
 def scale_row(ranks):
-    job, cluster = Job(transformer(7 * 10**9), ranks), repeated(REFERENCE_NODE, ranks // 8)
+    job, cluster = Workload(transformer(7 * 10**9), ranks), repeated(REFERENCE_NODE, ranks // 8)
     native, flat = replace(job, reduction="native"), Grid(1, ranks, 1)
     columns = [
         (job, flat),

@@ -8,9 +8,9 @@ import pytest
 
 from hpcshard.core.grid import Grid
 from hpcshard.planning import placement
-from hpcshard.planning.cluster import REFERENCE_NODE, Cluster, Device, Link, Machine, repeated
-from hpcshard.planning.job import Job, Layer, transformer
-from hpcshard.planning.timing import EFFICIENCY, POSTING_SECONDS
+from hpcshard.planning.cluster import REFERENCE_NODE, Cluster, DeviceSpec, Link, Machine, repeated
+from hpcshard.planning.step_cost import EFFICIENCY, POSTING_SECONDS
+from hpcshard.planning.workload import LayerCost, Workload, transformer
 from hpcshard.sharding.layout import Tensor
 from support.plans import plan_for
 
@@ -18,7 +18,7 @@ SIZE = 128 * 840 * 16  # Any number of replicas up to 8 divides it, and it is on
 
 
 def device(global_id, local_id=0, flops=1e13, memory=80e9):
-    return Device(global_id, local_id, "cuda", memory, flops, memory_bandwidth=math.inf)
+    return DeviceSpec(global_id, local_id, "cuda", memory, flops, memory_bandwidth=math.inf)
 
 
 def on_nodes(node_of, inside, network, flops=None):
@@ -79,10 +79,10 @@ def seeded_case(seed, counts=(4, 6, 6, 7, 8, 8)):
     ]
     grid = grids[rng.integers(len(grids))]
     layers = tuple(
-        Layer((Tensor(f"w{i}", (SIZE,), "float32"),), rng.uniform(1e8, 1e9), 0, 10 ** int(size))
+        LayerCost((Tensor(f"w{i}", (SIZE,), "float32"),), rng.uniform(1e8, 1e9), 0, 10 ** int(size))
         for i, size in enumerate(rng.integers(4, 8, grid.pipeline))
     )
-    return Job(layers, 3 * grid.replicas), grid, *seeded_cluster(rng, count)
+    return Workload(layers, 3 * grid.replicas), grid, *seeded_cluster(rng, count)
 
 
 def step_seconds(job, grid, pairs, flops, orders):
@@ -162,21 +162,23 @@ def test_sharding_groups_land_within_nodes(grid, distribution):
     }[distribution]
     wiring = [REFERENCE_NODE.interconnect] * nodes, [REFERENCE_NODE.network] * nodes
     cluster = on_nodes(node_of.tolist(), *wiring)
-    plan = plan_for(Job(transformer(10**9), 256), cluster, grid, keep_first=True)
+    plan = plan_for(Workload(transformer(10**9), 256), cluster, grid, keep_first=True)
     assert sorted(plan.order) == ranks.tolist() and plan.order[0] == 0
     assert not np.ptp(node_of[list(plan.order)].reshape(-1, grid.sharding), axis=1).any()
 
 
 def test_activations_take_the_fast_links_where_they_outweigh_gradients():
-    layers = tuple(Layer((Tensor(f"w{i}", (999,), "float32"),), 1.0, 0, 10**9) for i in range(8))
-    plan = plan_for(Job(layers, 64), repeated(REFERENCE_NODE, 16), Grid(1, 16, 8))
+    layers = tuple(
+        LayerCost((Tensor(f"w{i}", (999,), "float32"),), 1.0, 0, 10**9) for i in range(8)
+    )
+    plan = plan_for(Workload(layers, 64), repeated(REFERENCE_NODE, 16), Grid(1, 16, 8))
     assert not np.ptp(np.reshape(plan.order, (8, 16)) // 8, axis=0).any()
 
 
 def test_the_stage_that_needs_most_memory_gets_the_device_that_has_it():
     sizes = (10**6, 10**9, 10**6)
-    layers = tuple(Layer((Tensor(f"w{i}", (n,), "float32"),), 1.0) for i, n in enumerate(sizes))
+    layers = tuple(LayerCost((Tensor(f"w{i}", (n,), "float32"),), 1.0) for i, n in enumerate(sizes))
     devices = (device(0, memory=1e9), device(1, memory=1e9), device(2, memory=40e9))
     cluster = Cluster((Machine("n", devices, Link(1e10, 0)),))
-    plan = plan_for(Job(layers, 4), cluster, Grid(1, 1, 3))
+    plan = plan_for(Workload(layers, 4), cluster, Grid(1, 1, 3))
     assert plan.fits and plan.order[1] == 2

@@ -1,12 +1,17 @@
-"""What is to be trained, as far as its cost goes. Pure."""
+"""What is to be trained, as far as its cost goes: from a size, or from a checkpoint. Pure."""
 
 import math
+import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from decimal import Decimal
 from functools import cached_property
 from typing import NamedTuple
 
+from hpcshard.checkpoint.index import WEIGHT, Index
 from hpcshard.core.dtypes import DTYPES, is_half, wide
+from hpcshard.core.errors import HpcshardError
 from hpcshard.sharding.assignment import Assignment
 from hpcshard.sharding.layout import Tensor
 from hpcshard.sharding.model import first_matches
@@ -16,10 +21,18 @@ MOST_LAYERS = 256
 _WIDTH_PER_LAYER = 128  # As in GPT-3 and its kin.
 _SAVED_PER_WIDTH = 17  # The values that a transformer block keeps of a token, over its width.
 
+# Up to the first part with a number, as in h.11.mlp.weight, or else the first part alone.
+_LAYER_NAME = re.compile(r"(?:[^.]*\.)*?[^.]*\d[^.]*(?=\.)|[^.]*")
+
+_POWERS = {"": 0, "k": 3, "m": 6, "b": 9, "g": 9, "t": 12}
+_COUNT = re.compile(
+    r"\+?((?:\d{1,3}(?:,\d{3})+|\d+(?:_\d+)*)(?:\.\d*)?|\.\d+)(?:e([-+]?\d{1,3}))? ?([kmbgt]?)"
+)
+
 
 @dataclass(frozen=True)
-class Layer:
-    """Its gradients are taken to be held together, and handed over before the next layer's."""
+class LayerCost:
+    """One layer, whose gradients are taken to be reduced together, before the next layer's."""
 
     tensors: tuple[Tensor, ...]
     flops: float
@@ -43,16 +56,16 @@ class Sizes(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Job:
-    """The options are those of `Pipeline` and `ShardedOptimizer`."""
+class Workload:
+    """A model and how it is trained. The options are `Pipeline`'s and `ShardedOptimizer`'s."""
 
-    layers: tuple[Layer, ...]
+    layers: tuple[LayerCost, ...]
     microbatches: int
     """Of one step, over all replicas."""
     ties: Mapping[str, str] = field(default_factory=dict)
     frozen: tuple[str, ...] = ()
     moments: int = 2
-    stage: int = 2
+    zero_stage: int = 2
     reduction: str = "ordered"
     schedule: str = "1f1b"
     chunks: int = 1
@@ -61,17 +74,17 @@ class Job:
     bucket_bytes: int | None = None
 
     @cached_property
-    def elements(self) -> dict[str, int]:
+    def elements(self) -> Counter[str]:
         """The number of parameters of each dtype."""
-        counts: dict[str, int] = {}
+        counts: Counter[str] = Counter()
         for tensor in (tensor for layer in self.layers for tensor in layer.tensors):
             if tensor.name not in self.ties:
-                counts[tensor.dtype] = counts.get(tensor.dtype, 0) + tensor.size
+                counts[tensor.dtype] += tensor.size
         return counts
 
     @cached_property
     def layer_sizes(self) -> list[Sizes]:
-        """A tied weight counts in the layer that has it under its own name."""
+        """Each layer's bytes. A tied weight counts in the layer that has it under its own name."""
         own = [[t for t in layer.tensors if t.name not in self.ties] for layer in self.layers]
         frozen = first_matches("frozen", self.frozen, [t.name for some in own for t in some])
         sizes = []
@@ -88,7 +101,7 @@ class Job:
 
     @property
     def dtype(self) -> str:
-        """That of most parameters."""
+        """The dtype of most parameters."""
         return max(self.elements, key=self.elements.__getitem__, default="float32")
 
     @property
@@ -97,7 +110,7 @@ class Job:
 
     @property
     def sends_sums(self) -> bool:
-        return self.stage == 1 or self.reduction == "native"
+        return self.zero_stage == 1 or self.reduction == "native"
 
     def rounds(self, replicas: int) -> int:
         """The microbatches of the replicas that have most."""
@@ -106,7 +119,7 @@ class Job:
 
 def transformer(
     parameters: int, dtype: str = "bfloat16", *, layers: int | None = None, tokens: int = 2048
-) -> tuple[Layer, ...]:
+) -> tuple[LayerCost, ...]:
     """Equal blocks of 12 x width² parameters. `tokens` are those of a microbatch."""
     if layers is None:
         usual = (parameters / (12 * _WIDTH_PER_LAYER**2)) ** (1 / 3)
@@ -117,12 +130,12 @@ def transformer(
     )
 
 
-def block(tensors: Sequence[Tensor], tokens: int, width: int | None = None) -> Layer:
+def block(tensors: Sequence[Tensor], tokens: int, width: int | None = None) -> LayerCost:
     """A layer that costs what a transformer block with these tensors would."""
     size = sum(tensor.size for tensor in tensors)
     width = width or max(math.isqrt(size // 12), 1)
     output = tokens * width * DTYPES[max(tensors, key=lambda tensor: tensor.size).dtype].itemsize
-    return Layer(tuple(tensors), 2.0 * size * tokens, _SAVED_PER_WIDTH * output, output)
+    return LayerCost(tuple(tensors), 2.0 * size * tokens, _SAVED_PER_WIDTH * output, output)
 
 
 def _bytes(tensors: Sequence[Tensor]) -> int:
@@ -133,3 +146,57 @@ def _matrices(number: int, size: int, dtype: str) -> list[Tensor]:
     third, twelfth = size // 3, size // 12
     sizes = {"qkv": size - 2 * third - twelfth, "mix": twelfth, "up": third, "down": third}
     return [Tensor(f"{number}.{name}", (count,), dtype) for name, count in sizes.items() if count]
+
+
+def stored_workload(index: Index, tokens: int, usual_microbatches: int) -> Workload:
+    """A checkpoint's model. Layers are told by the tensors' names, and cost what blocks do."""
+    groups: dict[str, list[Tensor]] = {}
+    ties = {alias: name for alias, name in index.ties.items() if name in index.parameters}
+    for name in (*index.parameters, *ties):
+        entry, match = index.parameters[ties.get(name, name)], _LAYER_NAME.match(name)
+        assert match is not None
+        groups.setdefault(match[0], []).append(Tensor(name, tuple(entry.shape), entry.dtype))
+    parts, each = list(groups.values()), math.ceil(len(groups) / MOST_LAYERS)
+    merged = (
+        [t for part in parts[at : at + each] for t in part] for at in range(0, len(parts), each)
+    )
+    return Workload(
+        layers=tuple(_layer(tensors, tokens) for tensors in merged),
+        microbatches=_microbatches(index) or usual_microbatches,
+        ties=ties,
+        frozen=tuple(name for name in index.parameters if name not in index.updates),
+        moments=_moments(index),
+    )
+
+
+def _layer(tensors: list[Tensor], tokens: int) -> LayerCost:
+    largest = max(tensors, key=lambda tensor: tensor.size)
+    return block(tensors, tokens, min(largest.shape) if len(largest.shape) == 2 else None)
+
+
+def _microbatches(index: Index) -> int | None:
+    batch, size = ((index.sampler or {}).get(key) for key in ("batch", "microbatch"))
+    if isinstance(batch, int) and isinstance(size, int) and 0 < size <= batch:
+        return -(-batch // size)
+    return None
+
+
+def _moments(index: Index) -> int:
+    trained = (index.parameters[name] for name in index.updates)
+    counts = (len(index.store_of(e).slots.keys() - {WEIGHT}) - is_half(e.dtype) for e in trained)
+    return max(counts, default=0)
+
+
+def parse_count(name: str, text: str, most: int, least: int = 1) -> int:
+    """A count as people write it: 7B, 7e9, 7_000_000_000 and 7,000,000,000 are the same."""
+    words = text.strip().lower()
+    match = _COUNT.fullmatch(words) if len(words) < 40 else None
+    # In 1,500B the comma could as well be a decimal mark.
+    if match and not ("," in words and (match[2] or match[3])):
+        count = Decimal(match[1].replace(",", "")).scaleb(int(match[2] or 0) + _POWERS[match[3]])
+        if least <= count <= most and count == int(count):
+            return int(count)
+    raise HpcshardError(
+        f"{name} must be a whole number from {least} to {most:,}, written like 4096, 125M, 1.5B, "
+        f"7e9 or 7_000_000_000, not {text[:40]!r}"
+    )
