@@ -1,7 +1,7 @@
 """Machines, devices and links, in bytes and seconds. Pure."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 from functools import cached_property
 
 MOST_DEVICES = 16_384
@@ -83,11 +83,12 @@ def repeated(
     """`count` numbered copies of a machine and its links. Each one's ids follow the last one's."""
     stride = max(Cluster((machine,)).machine_of) + 1
     shifts = range(0, count * stride, stride)
+    devices = [(d.global_id, astuple(d)[1:]) for d in machine.devices]  # `replace` is slow.
     machines = (
         replace(
             machine,
             hostname=f"{machine.hostname}{number}",
-            devices=tuple(replace(d, global_id=d.global_id + shift) for d in machine.devices),
+            devices=tuple(DeviceSpec(global_id + shift, *rest) for global_id, rest in devices),
             relays=tuple(relay + shift for relay in machine.relays),
         )
         for number, shift in enumerate(shifts)

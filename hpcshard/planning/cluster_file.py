@@ -205,17 +205,13 @@ def _from_short_form(form: _ShortForm) -> Cluster:
 def _cluster(given: Iterable[tuple[str, Any]], more_links: Iterable[tuple[str, Any]]) -> Cluster:
     """From machines and links, each with its path in the file."""
     entries = {path: _checked(_MachineEntry, item, path) for path, item in given}
-    devices = (
-        item for path, e in entries.items() for item in _by_path(f"{path}.devices", e.devices)
-    )
+    devices = chain(*(_by_path(f"{path}.devices", e.devices) for path, e in entries.items()))
     kinds = {_kind(_checked(_DeviceEntry, device, path), path) for path, device in devices}
     kind = "cuda" if "cuda" in kinds else "cpu"
     if kind not in kinds:
         raise HpcshardError('no entry of "devices" has the type "GPU" or "CPU"')
     owners: dict[int | str, str] = {}
-    machines = (
-        _machine(*item, number, kind, owners) for number, item in enumerate(entries.items())
-    )
+    machines = (_machine(*item, n, kind, owners) for n, item in enumerate(entries.items()))
     cluster = Cluster(tuple(machines))
     links: dict[tuple[int, int], Link] = {}
     own_links = (_by_path(f"{path}.links", entry.links) for path, entry in entries.items())
@@ -259,9 +255,8 @@ def _machine(
             relays += ids
             continue
         # An entry with a count stands for several devices, so its local id is ignored.
-        figures = _checked(
-            _DeviceFigures, fields | {"local_id": None} if alike.count else fields, at
-        )
+        ignored = {"local_id": None} if alike.count else {}
+        figures = _checked(_DeviceFigures, fields | ignored, at)
         amounts = _amounts(figures, at)
         for global_id in ids:
             local_id = len(devices) if figures.local_id is None else figures.local_id

@@ -75,26 +75,26 @@ class PlacementSearch:
         """Each nesting of the axes, first with sharding innermost, and then the given order."""
         grid = self.grid
         shape = (grid.pipeline, grid.data, grid.sharding)
-        for line in {line.tobytes(): line for line in self._lines()}.values():
+        for base in {base.tobytes(): base for base in self._base_orders()}.values():
             for axes in permutations(range(3)):
-                block = line[: grid.size].reshape([shape[axis] for axis in axes])
+                block = base[: grid.size].reshape([shape[axis] for axis in axes])
                 yield block.transpose(np.argsort(axes)).reshape(-1)
         yield np.arange(grid.size)
 
-    def _lines(self) -> Iterator[HostArray]:
+    def _base_orders(self) -> Iterator[HostArray]:
         """Orders of all devices that keep neighbours together, with the better nodes first."""
         fabric, near = self.fabric, self.fabric.by_node
-        lines = [near, fabric.by_links]
+        bases = [near, fabric.by_links]
         if not fabric.is_regular:
-            for merit in (fabric.node_size, fabric.flops, fabric.memory):
+            for figure in (fabric.node_size, fabric.flops, fabric.memory):
                 least = np.full(fabric.node.max() + 1, np.inf)
-                np.minimum.at(least, fabric.node, merit)
-                lines.append(near[np.argsort(-least[fabric.node[near]], kind="stable")])
-        for line in lines:
+                np.minimum.at(least, fabric.node, figure)
+                bases.append(near[np.argsort(-least[fabric.node[near]], kind="stable")])
+        for base in bases:
             if self.keep_first:
-                lateness = (line != 0).astype(int) + (fabric.node[line] != fabric.node[0])
-                line = line[np.argsort(lateness, kind="stable")]
-            yield line
+                distance = (base != 0).astype(int) + (fabric.node[base] != fabric.node[0])
+                base = base[np.argsort(distance, kind="stable")]
+            yield base
 
     def _every_order(self) -> HostArray:
         """All orders, but for those that only swap interchangeable devices."""
