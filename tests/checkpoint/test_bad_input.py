@@ -12,8 +12,8 @@ import pytest
 import hpcshard as hs
 from hpcshard.checkpoint import saving
 from hpcshard.checkpoint.files import DamageError
-from hpcshard.checkpoint.index_file import INDEX_NAME, sealed
-from hpcshard.checkpoint.summary import problems_of
+from hpcshard.checkpoint.index import INDEX_NAME, sealed
+from hpcshard.checkpoint.reader import problems_of
 from support import problem
 from support.checkpoints import (
     attach,
@@ -208,6 +208,20 @@ def test_absurd_metadata_with_a_right_checksum(checkpoint, change):
         assert tracemalloc.get_traced_memory()[1] < 20 << 20
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    ("change", "place"),
+    [
+        (put(*EMBED, "pieces", 0, "offset", value=-1), "pieces[0].offset"),
+        (put("history", 0, "mesh", "data", value="3"), "history[0].mesh.data"),
+        (put("history", 0, "mesh", "data", value=-3), "history has a bad mesh"),
+        (put("id", value="0" * 32 + "\n"), "$.id"),
+    ],
+)
+def test_an_invalid_index_has_its_place_named(checkpoint, change, place):
+    forge_index(checkpoint, change)
+    assert place in error_of(hs.read_weights, checkpoint)
 
 
 @pytest.mark.parametrize("body", [b'"a": ' + b"[" * 100_000, b"\xff\xfe", b'"step": 1}'])
