@@ -4,6 +4,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -14,21 +15,28 @@ from hpcshard.comm.mesh import Mesh, comms_of
 from hpcshard.core.checks import listed, one_of, positive, whole_number
 from hpcshard.core.dtypes import Array
 from hpcshard.core.errors import HpcshardError, log
-from hpcshard.pipeline.carrier import Carrier, Work
-from hpcshard.pipeline.chunk import Chunk, Placed, build
+from hpcshard.pipeline.executor import Executor, Work
 from hpcshard.pipeline.graph import Edge
-from hpcshard.pipeline.layer import Factory, Layer, Loss
 from hpcshard.pipeline.p2p import Links
-from hpcshard.pipeline.partition import partition
-from hpcshard.pipeline.passes import Evaluation, Load, Training
 from hpcshard.pipeline.schedules import (
     BACKWARD,
     FORWARD,
     LIVE,
     SCHEDULES,
     evaluation_graph,
+    partition,
     task_name,
     training_graph,
+)
+from hpcshard.pipeline.stage import (
+    Chunk,
+    Evaluation,
+    Factory,
+    Layer,
+    Load,
+    Loss,
+    StageLayer,
+    Training,
 )
 from hpcshard.sharding.assignment import Microbatch
 from hpcshard.sharding.engine import StepResult
@@ -45,6 +53,7 @@ class Pipeline(EngineOwner):
         layers: Factories, in a list or by name. Each takes a NumPy generator and returns a layer.
             A rank calls only its own. Parameters are named `<layer>.<key>`.
         loss: `(output, target, scale)` -> the mean loss, and the gradient of `scale` times it.
+        mesh: The ranks that share the work. Its pipeline axis gives the number of stages.
         rule: An AdamW, Adam or SGD.
         schedule: "gpipe", "1f1b", "interleaved" or "zero-bubble". All give the same bits.
         chunks: How many parts of the model a stage holds when interleaved. 2 by default.
@@ -90,18 +99,18 @@ class Pipeline(EngineOwner):
         facts = {"layers": names, "schedule": schedule, "the cut": parts, "seed": seed}
         comms.world.require_same("the pipeline", facts)
         self._loss, self._schedule, self._recompute = loss, schedule, recompute
-        self._count = len(parts)
+        self._last_chunk = len(parts) - 1
 
         mine = {chunk: parts[chunk] for chunk in range(comms.pipeline.rank, len(parts), stages)}
-        placed = self._build(factories, mine, seed, settings)
+        built = self._build(factories, mine, seed, settings)
         engine = self._engine
         communicators.free_dropped(comms.world.comm)
-        self._links = Links(comms.pipeline.split(0, 0), self._engine.transport, engine.device)
+        self._links = Links(comms.pipeline.split(0, 0), engine.transport, engine.device)
         self._chunks = {
-            chunk: Chunk(members, len(names), engine.device, self._links.progress)
-            for chunk, members in placed.items()
+            chunk: Chunk(members, len(names) - 1, engine.device, self._links.progress)
+            for chunk, members in built.items()
         }
-        self._carriers: dict[str, Carrier] = {}
+        self._executors: dict[str, Executor] = {}
 
     @property
     def layers(self) -> dict[str, Layer]:
@@ -111,14 +120,15 @@ class Pipeline(EngineOwner):
     def step(self, microbatches: Iterable[Microbatch], load: Load) -> StepResult:
         """Train on `sampler.at(step)`, and update the weights. Collective.
 
-        `load(microbatch)` returns `(inputs, target)`. Only the first and last stages call it.
+        Args:
+            microbatches: This replica's share of the step, the same on all of its stages.
+            load: Microbatch -> `(inputs, target)`. Only the first and last stages call it.
         """
-        microbatches, carrier = self._prepare("step", microbatches, load)
-        training = Training(self._chunks, self._count, microbatches, load)
-        split = self._schedule == "zero-bubble"
-        work = training.work(self._engine, self._loss, split=split, recompute=self._recompute)
+        microbatches, executor = self._prepare("step", microbatches, load)
+        shared = self._chunks, self._last_chunk, microbatches, load, self._loss
+        training = Training(*shared, self._engine, self._schedule == "zero-bubble", self._recompute)
         try:
-            self._run(carrier, work, microbatches)
+            self._run(executor, training.work(), microbatches)
         except HpcshardError:
             self._engine.discard_step()
             raise
@@ -132,10 +142,18 @@ class Pipeline(EngineOwner):
         load: Load,
         metric: Callable[[Any, Any], Any] | None = None,
     ) -> float:
-        """The mean loss of a forward pass, or the mean of `metric(output, target)`. Collective."""
-        microbatches, carrier = self._prepare("evaluate", microbatches, load)
-        evaluation = Evaluation(self._chunks, self._count, microbatches, load)
-        self._run(carrier, evaluation.work(self._loss, metric), microbatches)
+        """The mean loss, or the mean metric, of a forward pass over all replicas. Collective.
+
+        Args:
+            microbatches: As for `step`. Each weighs as much as it has samples.
+            load: As for `step`.
+            metric: `(output, target)` -> the microbatch's mean, in place of the loss.
+        """
+        microbatches, executor = self._prepare("evaluate", microbatches, load)
+        evaluation = Evaluation(
+            self._chunks, self._last_chunk, microbatches, load, self._loss, metric
+        )
+        self._run(executor, evaluation.work(), microbatches)
         scores = zip(microbatches, evaluation.losses, strict=True)
         mine = [(len(one.indices), float(loss)) for one, loss in scores if loss is not None]
         weighted = [entry for entries in self._comms.world.allgather(mine) for entry in entries]
@@ -150,21 +168,21 @@ class Pipeline(EngineOwner):
         parts: Mapping[int, range],
         seed: int,
         settings: Settings,
-    ) -> dict[int, list[Placed]]:
+    ) -> dict[int, list[StageLayer]]:
         """Make this stage's layers and their engine."""
         comms, names = self._comms, list(factories)
-        placed: dict[int, list[Placed]] = {chunk: [] for chunk in parts}
+        built: dict[int, list[StageLayer]] = {chunk: [] for chunk in parts}
         params: dict[str, Array] = {}
         chunk_of: dict[str, int] = {}
         with comms.world.failing_together():
             for chunk, part in parts.items():
                 for index in part:
-                    one, initial = build(names[index], index, factories[names[index]], seed)
-                    if twice := params.keys() & initial.keys():
+                    one = StageLayer(names[index], index, factories[names[index]], seed)
+                    if twice := params.keys() & one.initial.keys():
                         raise HpcshardError(f"two layers have the parameter {listed(twice)}")
-                    placed[chunk].append(one)
-                    params |= initial
-                    chunk_of |= dict.fromkeys(initial, chunk)
+                    built[chunk].append(one)
+                    params |= one.initial
+                    chunk_of |= dict.fromkeys(one.initial, chunk)
         known = [name for stage in comms.pipeline.allgather(list(params)) for name in stage]
         with comms.world.failing_together():
             if unknown := sorted(settings.ties.keys() - known):
@@ -173,17 +191,15 @@ class Pipeline(EngineOwner):
                     f"in its own layer's params, and the names are {listed(known)}"
                 )
         self._engine = make_engine(params, settings, comms, chunk_of)
-        engine = self._engine
-        for one in (one for members in placed.values() for one in members):
-            one.bind(self.params)
-            engine.buffers.update(one.buffers(engine.device))
-        return placed
+        for one in chain.from_iterable(built.values()):
+            one.bind(self._engine)
+        return built
 
     def _prepare(
         self, mode: str, given: Iterable[Microbatch], load: Load
-    ) -> tuple[list[Microbatch], Carrier]:
+    ) -> tuple[list[Microbatch], Executor]:
         """Check that all ranks ask for the same. Each replica takes as many turns as any."""
-        if any(carrier.interrupted for carrier in self._carriers.values()):
+        if any(executor.interrupted for executor in self._executors.values()):
             raise HpcshardError(
                 "an earlier step was interrupted with messages under way, so this pipeline cannot "
                 "go on. Let such exceptions end the job, and resume from a checkpoint"
@@ -206,20 +222,21 @@ class Pipeline(EngineOwner):
                 f"{mode} needs at least one microbatch, and the same ones on all stages of a "
                 "replica. Pass sampler.at(step) on every rank, from a Sampler on the same mesh"
             )
-        if mode not in self._carriers or self._carriers[mode].graph.microbatches != max(counts):
-            self._carriers[mode] = self._new_carrier(mode, max(counts))
-        return microbatches, self._carriers[mode]
+        executor = self._executors.get(mode)
+        if executor is None or executor.graph.microbatches != max(counts):
+            executor = self._executors[mode] = self._new_executor(mode, max(counts))
+        return microbatches, executor
 
-    def _new_carrier(self, mode: str, microbatches: int) -> Carrier:
+    def _new_executor(self, mode: str, microbatches: int) -> Executor:
         comms = self._comms
         make = partial(training_graph, self._schedule) if mode == "step" else evaluation_graph
-        graph = make(comms.pipeline.size, self._count, microbatches)
+        graph = make(comms.pipeline.size, self._last_chunk + 1, microbatches)
         replicas = comms.replicas if self._engine.meets_every_round and mode == "step" else None
-        carrier = Carrier(
+        executor = Executor(
             graph, self._links, comms.world, replicas, self._stall_seconds, self._engine.clock
         )
         if mode == "step" and comms.world.rank == 0:
-            found = carrier.simulation
+            found = executor.simulation
             log.info(
                 "hpcshard: %s on %d microbatches has a bubble of %.1f%%; peak live activations: %s",
                 self._schedule,
@@ -227,14 +244,16 @@ class Pipeline(EngineOwner):
                 100 * found.bubble,
                 [found.peak_items[stage, LIVE] for stage in range(comms.pipeline.size)],
             )
-        return carrier
+        return executor
 
-    def _run(self, carrier: Carrier, work: Mapping[str, Work], real: list[Microbatch]) -> None:
+    def _run(self, executor: Executor, work: Mapping[str, Work], real: list[Microbatch]) -> None:
         sizes = [len(microbatch.indices) for microbatch in real]
         try:
-            carrier.run(work, sizes + [0] * (carrier.graph.microbatches - len(sizes)), self._origin)
+            executor.run(
+                work, sizes + [0] * (executor.graph.microbatches - len(sizes)), self._origin
+            )
         finally:
-            if carrier.interrupted:  # Then the job must end, even if the exception is caught.
+            if executor.interrupted:  # Then the job must end, even if the exception is caught.
                 self._comms.mark_interrupted()
 
     def _origin(self, edge: Edge) -> str:

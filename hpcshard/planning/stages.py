@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from hpcshard.core.dtypes import DTYPES, is_half, wide
 from hpcshard.device.interface import BLOCK
-from hpcshard.pipeline.partition import partition
+from hpcshard.pipeline.schedules import partition
 from hpcshard.planning.job import Job, Layer
 from hpcshard.sharding.layout import (
     MAX_BUCKET_BYTES,

@@ -1,5 +1,6 @@
 """PyTorch models on hpcshard. The names below are public; the modules are internal."""
 
+import sys
 from importlib.util import find_spec
 
 if find_spec("torch") is None:
@@ -8,9 +9,12 @@ if find_spec("torch") is None:
         name="torch",
     )
 
-from hpcshard.torch.data import Loader
+from hpcshard.torch import module_state
+from hpcshard.torch.data import Loader, seeded
 from hpcshard.torch.layers import layer, loss
 from hpcshard.torch.optimizer import shard
-from hpcshard.torch.seeding import seeded
 
 __all__ = ["Loader", "layer", "loss", "seeded", "shard"]
+
+# A channels-last model that release 0.1 pickled whole names its forward hook by this module.
+sys.modules[f"{__name__}.inventory"] = module_state

@@ -1,18 +1,25 @@
-"""Feeds a torch DataLoader from a Sampler."""
+"""Loads and seeds a Sampler's microbatches, so that no rank count changes a random draw."""
 
+import contextlib
 import itertools
-from collections.abc import Callable, Iterator
-from typing import Any
+import multiprocessing
+import random
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 from hpcshard.core.checks import listed
-from hpcshard.core.errors import HpcshardError
-from hpcshard.sharding.assignment import Microbatch
-from hpcshard.torch.seeding import DATA, seeded, seeded_for
+from hpcshard.core.errors import HpcshardError, log
+from hpcshard.device.binding import current_gpu
+from hpcshard.sharding.assignment import Microbatch, stream_of
 from hpcshard.training.sampler import Sampler, settings_of
 
+T = TypeVar("T")
+_MODEL_STREAM, _DATA_STREAM = range(2)
 _DECIDED_BY_SAMPLER = {
     "batch_sampler",
     "batch_size",
@@ -26,8 +33,13 @@ _DECIDED_BY_SAMPLER = {
 class Loader:
     """Loads the microbatches that `sampler` deals to this rank. Workers read ahead across steps.
 
-    `options` go to torch's DataLoader: `num_workers`, `pin_memory` and so on. The data set's random
-    draws depend on the microbatch alone, whatever the number of ranks and workers.
+    The data set's random draws depend on the microbatch alone, on any ranks and workers.
+
+    Args:
+        dataset: A map-style data set with as many samples as the sampler deals.
+        sampler: The run's Sampler.
+        collate_fn: Makes a microbatch of a list of samples. Torch's `default_collate` by default.
+        options: Those of torch's DataLoader, such as `num_workers` and `pin_memory`.
     """
 
     def __init__(
@@ -53,7 +65,11 @@ class Loader:
         """The step, and the place among this rank's microbatches, that `_batches` stands at."""
 
     def at(self, step: int) -> Iterator[Any]:
-        """Yield this rank's microbatches of a step, collated. The loop's body runs `seeded`."""
+        """Yield this rank's microbatches of a step, collated. The loop's body runs `seeded`.
+
+        Args:
+            step: The step's number, as `run.steps` yields it.
+        """
         microbatches = self._sampler.at(step)
         for place, microbatch in enumerate(microbatches):
             if self._next != (step, place):
@@ -85,7 +101,7 @@ class _Microbatches(Dataset[Any]):
     def __getitem__(self, microbatch: Microbatch) -> Any:
         indices = microbatch.indices.tolist()
         fetch_all = getattr(self._samples, "__getitems__", None)
-        with seeded_for(DATA, microbatch):
+        with _all_seeded(_DATA_STREAM, microbatch):
             samples = fetch_all(indices) if fetch_all else [self._samples[i] for i in indices]
             return self._collate(samples)
 
@@ -110,3 +126,100 @@ def _check(dataset: Any, sampler: Sampler, options: dict[str, Any]) -> None:
         )
     if decided := sorted(options.keys() & _DECIDED_BY_SAMPLER):
         raise HpcshardError(f"the sampler decides the batches and order. Drop {listed(decided)}")
+
+
+def seeded(microbatch: Microbatch) -> contextlib.AbstractContextManager[None]:
+    """A block in which random draws, such as dropout's, depend on the microbatch alone.
+
+    It seeds the global generators of torch, NumPy and `random`, and puts them back at its end.
+
+    Args:
+        microbatch: One item of `sampler.at(step)`.
+    """
+    if not isinstance(microbatch, Microbatch):
+        raise HpcshardError(f"seeded needs one item of sampler.at(step), not {microbatch!r}")
+    return _all_seeded(_MODEL_STREAM, microbatch)
+
+
+@contextlib.contextmanager
+def _all_seeded(purpose: int, microbatch: Microbatch) -> Iterator[None]:
+    # The key is longer than those of `microbatch.rng` and of a pipeline's layers.
+    rng = stream_of(microbatch, 0, purpose)
+    numpy_state, python_state = np.random.get_state(), random.getstate()
+    try:
+        np.random.seed(rng.integers(1 << 32, size=2))
+        random.seed(rng.bytes(8))
+        with torch_seeded(rng):
+            yield
+    finally:
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)
+
+
+def built_seeded(build: Callable[[], T], rng: np.random.Generator) -> T:
+    """What `build()` returns with torch's generators seeded from `rng`."""
+    seed = int(rng.integers(1 << 63))
+    generators = _generators()
+    with _seeding(generators, seed):
+        built = build()
+    if not _drew_unseeded(generators):
+        return built
+    del built  # It started CUDA itself, whose generators can only now be seeded.
+    for generator in torch.cuda.default_generators:
+        generator.set_offset(0)
+    with _seeding(_generators(), seed):
+        return build()
+
+
+@contextlib.contextmanager
+def torch_seeded(rng: np.random.Generator) -> Iterator[None]:
+    """A block in which torch's generators are seeded from `rng`."""
+    generators = _generators()
+    with _seeding(generators, int(rng.integers(1 << 63))):
+        yield
+    if _drew_unseeded(generators):
+        log.warning(
+            "hpcshard: CUDA started inside a seeded block, so that block's random draws on the GPU "
+            'were not seeded. Make the mesh with device="cuda", or call torch.cuda.init() first'
+        )
+
+
+@contextlib.contextmanager
+def _seeding(generators: Sequence[torch.Generator], seed: int) -> Iterator[None]:
+    """Unlike torch.manual_seed, this is quick, and can be undone."""
+    states = [generator.get_state() for generator in generators]
+    try:
+        for generator in generators:
+            generator.manual_seed(seed)
+        yield
+    finally:
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
+
+
+def _generators() -> list[torch.Generator]:
+    """The CPU's and, in a GPU run, those of all GPUs, since each new thread starts on the first.
+
+    Torch makes the latter only when it starts CUDA. Seeding one makes no context on its GPU.
+    """
+    if not _cuda_has_started() and _holds_a_gpu() and torch.cuda.is_available():
+        torch.cuda.init()  # type: ignore[no-untyped-call]
+    return [
+        torch.default_generator,
+        *(torch.cuda.default_generators if _cuda_has_started() else ()),
+    ]
+
+
+def _holds_a_gpu() -> bool:
+    """Whether a mesh, say, has made a context on one. A loader's workers must leave it alone."""
+    may_hold = "cupy" in sys.modules and multiprocessing.parent_process() is None
+    return may_hold and current_gpu() is not None
+
+
+def _drew_unseeded(seeded: Sequence[torch.Generator]) -> bool:
+    started_since = len(seeded) == 1 and _cuda_has_started()
+    return started_since and any(gpu.get_offset() for gpu in torch.cuda.default_generators)
+
+
+def _cuda_has_started() -> bool:
+    return bool(torch.cuda.is_initialized())  # type: ignore[no-untyped-call]

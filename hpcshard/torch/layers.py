@@ -11,19 +11,24 @@ from torch.autograd.graph import _engine_run_backward
 
 from hpcshard.core.dtypes import Array
 from hpcshard.core.errors import HpcshardError
-from hpcshard.pipeline.layer import Activation, Context, Factory, Loss, device_of, is_model_input
+from hpcshard.pipeline.stage import Activation, Context, Factory, Loss, device_of, is_model_input
 from hpcshard.torch.arrays import as_array, as_array_on_same_stream, as_tensor, device_named, moved
-from hpcshard.torch.heap import GradientHeap, return_free_memory
-from hpcshard.torch.inventory import Inventory
-from hpcshard.torch.seeding import built_seeded, torch_seeded
+from hpcshard.torch.data import built_seeded, torch_seeded
+from hpcshard.torch.malloc import GradientHeap, return_free_memory
+from hpcshard.torch.validation import checked_module
 
-_AS_IT_IS = contextlib.nullcontext()
+_NO_CONTEXT = contextlib.nullcontext()
 
 
 def layer(build: Callable[..., nn.Module], /, *args: Any, **kwargs: Any) -> Factory:
     """A pipeline layer whose module is `build(*args, **kwargs)`, made only on its own stage.
 
     Initial weights and dropout are seeded by the pipeline. The backward pass is not split.
+
+    Args:
+        build: A module's class, or a function that returns a module.
+        args: Positional arguments for `build`.
+        kwargs: Keyword arguments for `build`.
     """
     if isinstance(build, nn.Module) or not callable(build):
         raise HpcshardError(
@@ -38,14 +43,18 @@ def layer(build: Callable[..., nn.Module], /, *args: Any, **kwargs: Any) -> Fact
 
 
 def loss(function: Callable[[Any, Any], Tensor]) -> Loss:
-    """A pipeline loss from `function(output, target)`, which returns the microbatch's mean."""
+    """A pipeline loss whose gradient comes from autograd.
+
+    Args:
+        function: `(output, target)` -> the microbatch's mean loss, as a tensor of one element.
+    """
     if not callable(function):
         raise HpcshardError(f"loss needs a function of (output, target), not {function!r}")
 
     def with_gradient(output: Activation, target: Any, scale: float) -> tuple[Array, Activation]:
         leaves = _leaves([as_tensor(array) for array in _as_tuple(output)], differentiable=True)
         device = leaves[0].device
-        with _in_turn(device), torch.enable_grad():
+        with _on_pipeline_stream(device), torch.enable_grad():
             outputs = _shaped_like(output, [_private(leaf) for leaf in leaves])
             value = function(outputs, _moved(target, device))
             if not isinstance(value, Tensor) or value.numel() != 1:
@@ -62,24 +71,24 @@ class _ModuleLayer:
     """Implements Layer. A tuple of activations becomes the module's positional arguments."""
 
     def __init__(self, module: nn.Module) -> None:
-        self._module, self._inventory = module, Inventory(module)
+        self._module, self._state = module, checked_module(module)
         self._device: torch.device | None = None
         self._has_run = False
 
     @property
     def params(self) -> dict[str, Array]:
-        return self._inventory.arrays()
+        return self._state.arrays()
 
     @params.setter
     def params(self, views: Mapping[str, Array]) -> None:
         if views:
             self._place(as_tensor(next(iter(views.values()))).device)
-        self._inventory.adopt(views)
-        self._heap = GradientHeap(self._inventory.parameters.values())
+        self._state.adopt(views)
+        self._heap = GradientHeap(self._state.parameters.values())
 
     @property
     def buffers(self) -> dict[str, Array]:
-        return {name: as_array(buffer) for name, buffer in self._inventory.buffers().items()}
+        return {name: as_array(buffer) for name, buffer in self._state.buffers().items()}
 
     def forward(self, x: Activation, context: Context) -> tuple[Activation, Any]:
         if not self._has_run:
@@ -88,13 +97,13 @@ class _ModuleLayer:
                 self._place(device_named(device_of(context)))
             return_free_memory()
         assert self._device is not None
-        with _in_turn(self._device):
+        with _on_pipeline_stream(self._device):
             given = [as_tensor(array) for array in _as_tuple(x)]
             inputs = [moved(tensor, self._device) for tensor in given]
             leaves = _leaves(inputs, differentiable=context.needs_backward)
-            self._inventory.check()
+            self._state.check()
             is_plain = context.training and context.needs_backward and torch.is_grad_enabled()
-            with torch_seeded(context.rng), _AS_IT_IS if is_plain else self._in_mode(context):
+            with torch_seeded(context.rng), _NO_CONTEXT if is_plain else self._in_mode(context):
                 y = self._module(*map(_private, leaves))
             outputs = _as_tuple(y)
             if not outputs or not all(isinstance(output, Tensor) for output in outputs):
@@ -110,9 +119,9 @@ class _ModuleLayer:
 
     def backward(self, saved: Any, dy: Activation) -> tuple[Activation, dict[str, Array]]:
         is_tuple, origins, leaves, outputs = saved
-        parameters = self._inventory.parameters
+        parameters = self._state.parameters
         incoming = () if dy is None else zip(outputs, _as_tuple(dy), strict=True)
-        with _in_turn(leaves[0].device):
+        with _on_pipeline_stream(leaves[0].device):
             pairs = [
                 (y, _private(moved(as_tensor(g), y.device))) for y, g in incoming if g is not None
             ]
@@ -122,7 +131,7 @@ class _ModuleLayer:
                     found[place] = moved(gradient, origin)
             for parameter, gradient in zip(parameters.values(), found[len(leaves) :], strict=True):
                 if gradient is not None:
-                    self._heap.settle(parameter, gradient)
+                    self._heap.before_send(parameter, gradient)
             gradients = [_as_gradient(gradient) for gradient in found]
         dx, of_weights = gradients[: len(leaves)], gradients[len(leaves) :]
         named = zip(parameters, of_weights, strict=True)
@@ -131,14 +140,14 @@ class _ModuleLayer:
     def _place(self, device: torch.device) -> None:
         """Move the module. Before its weights are views, since cuDNN's RNNs then copy theirs."""
         self._device = device
-        with _in_turn(device):
+        with _on_pipeline_stream(device):
             self._module.to(device)
 
     @contextlib.contextmanager
     def _in_mode(self, context: Context) -> Iterator[None]:
         """Training leaves each submodule in the mode that it was built in."""
         modes = [] if context.training else [(m, m.training) for m in self._module.modules()]
-        buffers = {} if context.needs_backward else self._inventory.buffers()
+        buffers = {} if context.needs_backward else self._state.buffers()
         kept = {name: buffer.clone() for name, buffer in buffers.items()}
         try:
             if modes:
@@ -149,13 +158,13 @@ class _ModuleLayer:
             for module, training in modes:
                 module.training = training
             for name, values in kept.items():
-                self._inventory.set_buffer(name, values)
+                self._state.set_buffer(name, values)
 
 
-def _in_turn(device: torch.device) -> contextlib.AbstractContextManager[object]:
+def _on_pipeline_stream(device: torch.device) -> contextlib.AbstractContextManager[object]:
     """Run torch on the stream that the pipeline queues its work on, which is CuPy's current one."""
     if device.type == "cpu":
-        return _AS_IT_IS
+        return _NO_CONTEXT
     import cupy
 
     handle = cupy.cuda.get_current_stream(device.index).ptr

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from types import MethodType
 from typing import Any, NoReturn, SupportsFloat, cast
 
@@ -11,23 +11,19 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from hpcshard.comm.mesh import Mesh, comms_of
-from hpcshard.comm.process_groups import ProcessGroups
-from hpcshard.comm.runtime import require_calls_from_any_thread
-from hpcshard.core.checks import listed, non_negative
+from hpcshard.core.checks import non_negative
 from hpcshard.core.errors import HpcshardError
 from hpcshard.sharding.engine import Engine, StepResult
 from hpcshard.sharding.rules import Rule
 from hpcshard.sharding.state import Stateful
 from hpcshard.sharding.tuning import make_engine
 from hpcshard.torch.arrays import on_current_stream, wait_for_torch
-from hpcshard.torch.buffers import BufferSharer, attach_buffers
-from hpcshard.torch.cautions import Cautions
-from hpcshard.torch.groups import kind_of, rules_of, settings_of, take_state
-from hpcshard.torch.handover import DISCARDED, Handover
-from hpcshard.torch.heap import return_free_memory
-from hpcshard.torch.inventory import Inventory
-from hpcshard.torch.schedulers import ScheduleKeeper
-from hpcshard.torch.terms import Terms
+from hpcshard.torch.grad_hooks import DISCARDED, GradHooks
+from hpcshard.torch.malloc import return_free_memory
+from hpcshard.torch.module_state import BufferBroadcast, ModuleState
+from hpcshard.torch.param_groups import kind_of, rules_of, settings_of, take_state
+from hpcshard.torch.schedulers import SchedulerState
+from hpcshard.torch.validation import UsageChecks, check_mesh, checked_module
 
 
 def shard(
@@ -36,8 +32,14 @@ def shard(
     """Split a torch AdamW, Adam or SGD, and the gradients of `model`, over the ranks. Collective.
 
     The optimizer is converted in place and returned, so that its schedulers and hooks go on
-    working. Every rank starts from the first one's weights and buffers. `options` are those of
-    ShardedOptimizer, except for `ties`, `groups` and `frozen`, which torch's objects already say.
+    working. Every rank starts from the first one's weights and buffers.
+
+    Args:
+        model: The plain module, on its final device and in its final dtype.
+        optimizer: One that holds parameters of `model`. Any state that it has is taken over.
+        mesh: The ranks that share the work. By default, all of them.
+        options: Those of ShardedOptimizer, such as `clip_norm`, except for `ties`, `groups` and
+            `frozen`, which torch's objects already say.
     """
     mesh = default_mesh() if mesh is None else mesh
     comms = comms_of(mesh)
@@ -45,36 +47,30 @@ def shard(
     with comms.world.failing_together():
         if isinstance(optimizer, TorchOptimizer):
             raise HpcshardError("this optimizer is sharded already. Call shard once for each")
-        inventory, kind = Inventory(model), kind_of(optimizer)
-        settings = settings_of(kind, optimizer.param_groups, inventory.parameters, options)
-        _check_mesh(comms, inventory.device)
-        _check_threads(comms, inventory.device)
-    kinds = {f"buffer {n!r}": (b.dtype, tuple(b.shape)) for n, b in inventory.buffers().items()}
+        module, kind = checked_module(model), kind_of(optimizer)
+        settings = settings_of(kind, optimizer.param_groups, module.parameters, options)
+        check_mesh(comms, module.device)
+    kinds = {f"buffer {n!r}": (b.dtype, tuple(b.shape)) for n, b in module.buffers().items()}
     comms.world.require_same("the model's buffers", kinds)
-    if inventory.unsaved:
-        comms.world.warn(
-            f"{listed(inventory.unsaved)} of the model's state_dict are neither parameters nor "
-            "buffers, so they are not synchronized or saved. Keep them in run.extra"
-        )
 
-    cautions = Cautions(model, comms.world.warn)
-    engine = make_engine(inventory.arrays(), settings, comms)
+    checks = UsageChecks(module, optimizer.param_groups, settings, comms)
+    engine = make_engine(module.arrays(), settings, comms)
     with comms.world.failing_together():
         if any(optimizer.state.values()):
-            take_state(optimizer.state, inventory.parameters, engine)
+            take_state(optimizer.state, module.parameters, engine)
     updates = engine.counters.updates.tolist()
     comms.world.require_same("the optimizer's state", {"the list of step counts": updates})
     engine.device.synchronize()  # The old weights are about to be freed.
-    Handover.release(inventory.parameters)
-    inventory.adopt(engine.params)
+    GradHooks.release(module.parameters)
+    module.adopt(engine.params)
     optimizer.state.clear()
-    if inventory.device.type == "cuda":
+    if module.device.type == "cuda":
         torch.cuda.empty_cache()  # CuPy cannot use the memory that the old weights leave there.
     return_free_memory()
 
     optimizer.__class__ = TorchOptimizer
     sharded = cast(TorchOptimizer, optimizer)
-    sharded._set_up(mesh, engine, inventory, kind, cautions)
+    sharded._set_up(mesh, engine, module, kind, checks)
     return sharded
 
 
@@ -88,19 +84,30 @@ class TorchOptimizer(Optimizer):
     """What `shard` returns. Each `backward()` is one microbatch, and `step` applies their mean."""
 
     def _set_up(
-        self, mesh: Mesh, engine: Engine, inventory: Inventory, kind: type[Rule], cautions: Cautions
+        self, mesh: Mesh, engine: Engine, module: ModuleState, kind: type[Rule], checks: UsageChecks
     ) -> None:
-        self.mesh, self._cautions = mesh, cautions
-        self._engine, self._inventory, self._kind = engine, inventory, kind
-        self._terms = Terms(inventory, self.param_groups, engine.settings)
-        self._handover = Handover(self._terms.trained, engine, self._terms.check_backward)
-        self._schedule = ScheduleKeeper(self, engine.comms.world.warn)
-        engine.stateful["torch"] = _stateful(inventory, self._schedule, self._handover, cautions)
-        engine.aliases.update(inventory.aliases)
+        self.mesh, self._engine, self._module, self._kind = mesh, engine, module, kind
+        frozen = set(engine.settings.frozen)
+        self._trained = {name: p for name, p in module.parameters.items() if name not in frozen}
+        self._checks = checks
+        self._hooks = hooks = GradHooks(self._trained, engine, checks.check_backward)
+        self._schedulers = schedulers = SchedulerState(self, engine.comms.world.warn)
+
+        def dump() -> dict[str, Any]:
+            module.check()
+            checks.warn_of_new_buffers()
+            return schedulers.dump()
+
+        def restore(saved: dict[str, Any]) -> None:
+            schedulers.restore(saved)
+            hooks.forget_step()
+
+        engine.stateful["torch"] = Stateful(dump, restore)
+        engine.aliases.update(module.aliases)
         if engine.device.kind == "cuda":
             engine.framework_waits.append(functools.partial(wait_for_torch, engine.device))
-        attach_buffers(inventory, engine)
-        self._buffers = BufferSharer(inventory, engine)
+        engine.buffers.update(module.stateful_buffers())
+        self._buffers = BufferBroadcast(module, engine)
         self._buffers.share()
 
         self._patch_step_function()  # Adds torch's profiling and step hooks.
@@ -110,7 +117,7 @@ class TorchOptimizer(Optimizer):
     @property
     def loss_scale(self) -> float:
         """The factor that this step's losses must carry. `backward` applies it."""
-        self._terms.knows_scale = True
+        self._checks.knows_scale = True
         return self._engine.counters.loss_scale
 
     @property
@@ -123,18 +130,20 @@ class TorchOptimizer(Optimizer):
     ) -> None:
         """`loss.backward(**options)`, with the microbatch's weight, loss scaling and logging.
 
-        `loss` is the microbatch's mean, and `weight` what it is a mean over: tokens, say.
+        Args:
+            loss: The microbatch's mean loss.
+            weight: What it is a mean over, such as the number of tokens. 1 by default.
+            options: Those of `Tensor.backward`, such as `inputs`.
         """
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise HpcshardError("opt.backward needs a tensor of one element, the microbatch's mean")
-        handover = self._handover
-        if handover.in_block and weight is not None:
+        hooks = self._hooks
+        if hooks.in_block and weight is not None:
             raise HpcshardError("inside `with opt.microbatch(weight=...)`, give the weight there")
-        with contextlib.ExitStack() as stack:
-            if not handover.in_block:
-                checked = 1.0 if weight is None else non_negative("weight", weight)
-                stack.enter_context(handover.microbatch(checked, several_passes=False))
-            handover.add_loss(loss)
+        checked = 1.0 if weight is None else non_negative("weight", weight)
+        own = hooks.microbatch(checked, several_passes=False)
+        with contextlib.nullcontext() if hooks.in_block else own:
+            hooks.add_loss(loss)
             scale = self.loss_scale
             scaled = loss if scale == 1 else loss * scale
             scaled.backward(**options)  # type: ignore[no-untyped-call]
@@ -144,16 +153,20 @@ class TorchOptimizer(Optimizer):
         """Count the sum of all backward passes in this block as one microbatch.
 
         Their gradients stay in `.grad` until it ends, which takes the memory of a full gradient.
+
+        Args:
+            weight: What that sum is a mean over. With 0, the microbatch adds nothing.
         """
-        if self._handover.in_block:
+        if self._hooks.in_block:
             raise HpcshardError("`with opt.microbatch()` blocks cannot be nested")
-        with self._handover.microbatch(non_negative("weight", weight), several_passes=True):
+        with self._hooks.microbatch(non_negative("weight", weight), several_passes=True):
             yield
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Apply the weighted mean over all microbatches of all ranks. Collective.
 
-        Returns what ShardedOptimizer.step does or, given a closure, what that returns.
+        Args:
+            closure: Called first. Its result is returned, in place of the step's usual one.
         """
         if closure is None:
             return self._step()
@@ -163,10 +176,14 @@ class TorchOptimizer(Optimizer):
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """A step uses up its gradients, so this is harmless after one, and refused before."""
-        if self._handover.has_microbatches and not self._handover.in_block:
+        """Clear `.grad`: needless after a step, and refused between a microbatch and its step.
+
+        Args:
+            set_to_none: As in torch, but a parameter with no gradient is left alone either way.
+        """
+        if self._hooks.has_microbatches and not self._hooks.in_block:
             raise HpcshardError(DISCARDED)
-        self._cautions.expects_zeros = not set_to_none
+        self._checks.expects_zeros = not set_to_none
         super().zero_grad(set_to_none)
 
     def digest(self) -> str:
@@ -174,11 +191,15 @@ class TorchOptimizer(Optimizer):
         with on_current_stream(self._engine.device):
             digest = self._engine.digest()
         with self._engine.comms.world.failing_together():
-            self._inventory.check()
+            self._module.check()
         return digest
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Take this rank's share of a serial or DDP optimizer's state. Call it on every rank."""
+        """Take this rank's share of a serial or DDP optimizer's state. Call it on every rank.
+
+        Args:
+            state_dict: From a torch optimizer of the same kind, with the same groups.
+        """
         groups = self.param_groups
         try:
             if any(
@@ -188,7 +209,7 @@ class TorchOptimizer(Optimizer):
             super().load_state_dict(state_dict)
             rules_of(self._kind, self.param_groups)
             with on_current_stream(self._engine.device):
-                take_state(self.state, self._inventory.parameters, self._engine)
+                take_state(self.state, self._module.parameters, self._engine)
         except HpcshardError:
             self.param_groups = groups
             raise
@@ -211,14 +232,14 @@ class TorchOptimizer(Optimizer):
         )
 
     def _step(self) -> StepResult:
-        engine, handover = self._engine, self._handover
-        handover.prepare_step()
+        engine, hooks = self._engine, self._hooks
+        hooks.prepare_step()
         try:
-            self._schedule.before_step()
+            self._schedulers.before_step()
             rules = rules_of(self._kind, self.param_groups)
-            self._terms.check_step(self.param_groups, rules)
+            self._checks.check_step(self.param_groups, rules)
         except HpcshardError as error:
-            handover.refuse(error)
+            hooks.refuse(error)
         updates = engine.counters.updates
         try:
             with on_current_stream(self._engine.device):
@@ -227,21 +248,18 @@ class TorchOptimizer(Optimizer):
             engine.discard_step()
             raise
         finally:
-            handover.forget_step()
-            self._terms.knows_scale = False
-        _mark_changed(self._terms.trained.values())
+            hooks.forget_step()
+            self._checks.knows_scale = False
+        # So that autograd refuses stale graphs. Torch 2.4 takes only one tensor at a time.
+        trained = self._trained.values()
+        for some in trained if torch.__version__ < "2.5" else [trained]:
+            torch.autograd.graph.increment_version(some)
         self._buffers.share()
         if result.step == 1:  # Now, rather than hours later at the first save.
-            self._cautions.check_buffers()
+            self._checks.warn_of_new_buffers()
         if not result.skipped:
-            self._cautions.check_updates(updates, engine.counters.updates)
+            self._checks.warn_of_missed_updates(updates, engine.counters.updates)
         return result
-
-
-def _mark_changed(parameters: Iterable[Tensor]) -> None:
-    """So that autograd refuses stale graphs. Torch 2.4 takes only one tensor at a time."""
-    for some in parameters if torch.__version__ < "2.5" else [parameters]:
-        torch.autograd.graph.increment_version(some)
 
 
 def _step_for_schedulers(optimizer: TorchOptimizer, *args: Any, **kwargs: Any) -> Any:
@@ -251,45 +269,3 @@ def _step_for_schedulers(optimizer: TorchOptimizer, *args: Any, **kwargs: Any) -
 
 
 vars(_step_for_schedulers)["_wrapped_by_lr_sched"] = True
-
-
-def _stateful(
-    inventory: Inventory, schedule: ScheduleKeeper, handover: Handover, cautions: Cautions
-) -> Stateful:
-    def dump() -> dict[str, Any]:
-        inventory.check()
-        cautions.check_buffers()
-        return schedule.dump()
-
-    def restore(saved: dict[str, Any]) -> None:
-        schedule.restore(saved)
-        handover.forget_step()
-
-    return Stateful(dump, restore)
-
-
-def _check_mesh(comms: ProcessGroups, device: torch.device) -> None:
-    if comms.grid.pipeline > 1:
-        raise HpcshardError(
-            f"shard keeps the whole model on every rank, but the mesh has {comms.grid.pipeline} "
-            "pipeline stages. Use hpcshard.Pipeline with hpcshard.torch.layer"
-        )
-    if comms.device is not None and comms.device.name != str(device):
-        raise HpcshardError(
-            f"the model is on {device}, but this rank's device is {comms.device.name}. "
-            "Make the mesh, then call model.to(device), then shard"
-        )
-    if device.type == "cuda" and device.index != (current := torch.cuda.current_device()):
-        raise HpcshardError(
-            f"the model is on {device}, but this thread's current GPU is cuda:{current}. "
-            f"Call torch.cuda.set_device({device.index}) before shard"
-        )
-
-
-def _check_threads(comms: ProcessGroups, device: torch.device) -> None:
-    has_own_thread = device.type == "cuda" and torch.autograd.is_multithreading_enabled()
-    if has_own_thread and comms.replicas.size > 1:
-        require_calls_from_any_thread(
-            "gradients are sent from autograd's own thread, unless "
-            "torch.autograd.set_multithreading_enabled(False) comes before shard"
-        )

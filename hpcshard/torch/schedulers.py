@@ -16,8 +16,11 @@ from hpcshard.core.errors import HpcshardError
 _NOT_SETTINGS = ("params", "param_names")
 
 
-class ScheduleKeeper:
-    """A value that the run never changed is not saved, so that a script's new one takes effect."""
+class SchedulerState:
+    """What a checkpoint holds of an optimizer's schedulers and hyperparameters.
+
+    A value that the run never changed is not saved, so that a script's new one takes effect.
+    """
 
     def __init__(self, optimizer: Optimizer, warn: Callable[[str], None]) -> None:
         self._optimizer, self._warn = weakref.ref(optimizer), warn
@@ -55,7 +58,7 @@ class ScheduleKeeper:
             for name in self._apply(saved):
                 self._warn(f"the checkpoint has a {name} but the script none, so the rate stays")
         elif not self._has_looked:  # Now, rather than hours later at the first save.
-            is_scheduled = any("initial_lr" in group for group in self._comms())
+            is_scheduled = any("initial_lr" in group for group in self._param_groups())
             if not self._schedulers() and is_scheduled:
                 self._warn(
                     "checkpoints will not hold the scheduler: it is no torch LRScheduler, or "
@@ -65,7 +68,7 @@ class ScheduleKeeper:
 
     def _apply(self, saved: dict[str, Any]) -> list[str]:
         """Returns the saved schedulers that the script lacks."""
-        groups, schedulers = self._comms(), self._schedulers()
+        groups, schedulers = self._param_groups(), self._schedulers()
         if len(saved["groups"]) != len(groups) and any(saved["groups"]):
             raise HpcshardError(
                 f"the checkpoint has learning rates for {len(saved['groups'])} parameter groups, "
@@ -82,7 +85,7 @@ class ScheduleKeeper:
                     group[key] = _revived(value, group.get(key))
         return [name for name in saved["schedulers"] if name not in schedulers]
 
-    def _comms(self) -> list[dict[str, Any]]:
+    def _param_groups(self) -> list[dict[str, Any]]:
         optimizer = self._optimizer()
         assert optimizer is not None
         return optimizer.param_groups
@@ -90,7 +93,7 @@ class ScheduleKeeper:
     def _group_values(self) -> list[dict[str, Any]]:
         return [
             {key: _stored(value) for key, value in group.items() if key not in _NOT_SETTINGS}
-            for group in self._comms()
+            for group in self._param_groups()
         ]
 
     def _schedulers(self) -> dict[str, LRScheduler]:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import hpcshard as hs
-from hpcshard.pipeline import carrier
+from hpcshard.pipeline import executor
 from support import layers
 from support.layers import Dense, load, model, pipeline, train
 
@@ -143,7 +143,7 @@ def survives(fault, options):
         return spoil(*result) if sampler.at(0)[0].number == 0 and next(calls) == 1 else result
 
     with (
-        mock.patch.object(carrier, "GRACE_SECONDS", 60),
+        mock.patch.object(executor, "GRACE_SECONDS", 60),
         mock.patch.object(layer, method, spoiled),
         pytest.raises(hs.HpcshardError, match=f"at microbatch 1, .*{message}"),
     ):
@@ -168,7 +168,7 @@ def test_a_faulty_loss_load_or_metric_is_named(ranks):
                 call(sampler.at(0), *arguments)
 
         pipe, sampler = pipeline(2)
-        with mock.patch.object(carrier, "GRACE_SECONDS", 60):
+        with mock.patch.object(executor, "GRACE_SECONDS", 60):
             expect("the load function raised ValueError", pipe.step, fail)
             expect(r"load function: it must return the pair \(inputs", pipe.step, lambda _: None)
             expect("the metric raised ValueError", pipe.evaluate, load, fail)
@@ -223,11 +223,11 @@ def test_a_stall_names_the_task_and_the_edge(mpiexec):
 
 CAUGHT = """
 import hpcshard as hs
-from hpcshard.pipeline import carrier
+from hpcshard.pipeline import executor
 from mpi4py import MPI
 from support.layers import Dense, model, pipeline, train
 
-world, carrier.GRACE_SECONDS = MPI.COMM_WORLD, 0.01
+world, executor.GRACE_SECONDS = MPI.COMM_WORLD, 0.01
 
 class FailingOrLate(Dense):
     def forward(self, x, context):

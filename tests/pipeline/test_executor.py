@@ -1,4 +1,4 @@
-"""Links, the bus and the carrier on real ranks, with graphs that are not training schedules.
+"""Links and the executor on real ranks, with graphs that are not training schedules.
 
 Every send here is synchronous, so that nothing can lean on MPI's buffering.
 """
@@ -18,8 +18,8 @@ from hpcshard.comm.consensus import Group
 from hpcshard.comm.routes import link_rounds
 from hpcshard.comm.transport import transport_for
 from hpcshard.device.select import bind_device
-from hpcshard.pipeline import carrier, forms
-from hpcshard.pipeline.carrier import Carrier
+from hpcshard.pipeline import executor, p2p
+from hpcshard.pipeline.executor import Executor
 from hpcshard.pipeline.graph import Edge, Graph, Task
 from hpcshard.pipeline.p2p import Links
 
@@ -140,7 +140,7 @@ def run_random_graphs(seeds):
 
             return fire
 
-        runner = Carrier(graph, links, everyone, stall_seconds=60)
+        runner = Executor(graph, links, everyone, stall_seconds=60)
         for _ in range(2):
             runner.run({name: work(name) for name in graph.task}, [0] * graph.microbatches)
         mine = {n: 2 * v for n, v in serially(graph).items() if graph.task[n].rank == links.rank}
@@ -170,7 +170,7 @@ def test_a_fast_source_never_runs_ahead_of_its_credits(ranks):
             stamps.append(time.monotonic())
             return {}
 
-        Carrier(pair_graph(12, 3), links, everyone).run({"make": make, "use": use}, [0] * 12)
+        Executor(pair_graph(12, 3), links, everyone).run({"make": make, "use": use}, [0] * 12)
         return stamps
 
     starts, ends = ranks(2, times)
@@ -187,7 +187,7 @@ ITEMS = [
     (np.arange(5, dtype=ml_dtypes.bfloat16), None, np.array([True, False]), np.zeros(0, np.int8)),
     (np.arange(3) * 1j,),
     np.arange(100_000.0),
-    tuple(np.full(2, i) for i in range(forms.MAX_ARRAYS)),
+    tuple(np.full(2, i) for i in range(p2p.MAX_ARRAYS)),
 ]
 
 
@@ -196,15 +196,15 @@ def test_items_of_every_form_arrive_whole(ranks):
         links, everyone = synchronous_links()
         got = []
         work = {"make": lambda k: {"x": ITEMS[k]}, "use": lambda k, x: got.append(x) or {}}
-        runner = Carrier(pair_graph(len(ITEMS), 2), links, everyone)
-        with mock.patch.object(forms, "PIECE_BYTES", 1 << 16):
+        runner = Executor(pair_graph(len(ITEMS), 2), links, everyone)
+        with mock.patch.object(p2p, "PIECE_BYTES", 1 << 16):
             for _ in range(2):
                 runner.run(work, range(len(ITEMS)))
         return got
 
     for found, wanted in zip(ranks(2, passed)[1], ITEMS * 2, strict=True):
         assert isinstance(found, tuple) == isinstance(wanted, tuple)
-        for a, b in zip(forms.arrays_of(found), forms.arrays_of(wanted), strict=True):
+        for a, b in zip(p2p.arrays_of(found), p2p.arrays_of(wanted), strict=True):
             np.testing.assert_array_equal(a, b, strict=True)
 
 
@@ -212,7 +212,7 @@ def stopped_by(culprit, at):
     links, everyone = synchronous_links()
     names, fired, failing = "abc", [], True
     tasks = tuple(Task(name, rank) for rank, name in enumerate(names))
-    runner = Carrier(Graph(tasks, (Edge("a", "b", "x"), Edge("b", "c", "x")), 50), links, everyone)
+    runner = Executor(Graph(tasks, (Edge("a", "b", "x"), Edge("b", "c", "x")), 50), links, everyone)
 
     def fire(k, x=None):
         if failing and (names[links.rank], k) == (culprit, at):
@@ -221,7 +221,7 @@ def stopped_by(culprit, at):
         return {"x": (np.zeros(2), np.zeros(3))}
 
     message = f"in task '{culprit}' at microbatch {at}, its work raised KeyError: 'lost'"
-    with mock.patch.object(carrier, "GRACE_SECONDS", 60):
+    with mock.patch.object(executor, "GRACE_SECONDS", 60):
         for _ in range(2):  # Before the forms are agreed, and after.
             fired.clear()
             failing = True
@@ -243,6 +243,6 @@ def test_a_graph_that_would_deadlock_never_starts(ranks):
     def refused():
         graph = Graph((Task("a", 0), Task("b", 1, per_step=True)), (Edge("a", "b", "x"),), 2)
         with pytest.raises(hs.HpcshardError, match="credit on the x edge from 'a' to 'b'"):
-            Carrier(graph, *synchronous_links())
+            Executor(graph, *synchronous_links())
 
     ranks(2, refused)

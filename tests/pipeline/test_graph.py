@@ -3,8 +3,7 @@
 import pytest
 
 from hpcshard import HpcshardError
-from hpcshard.pipeline.graph import Edge, Graph, Task, replicated
-from hpcshard.pipeline.simulator import simulate
+from hpcshard.pipeline.graph import Edge, Graph, Task, replicated, simulate
 
 A, B, C = Task("a", 0), Task("b", 1), Task("c", 2)
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpcshard import HpcshardError
-from hpcshard.pipeline.partition import partition
+from hpcshard.pipeline.schedules import partition
 
 NAMES = list("abcdef")
 

@@ -10,7 +10,7 @@ import pytest
 
 import hpcshard as hs
 from hpcshard.core.errors import log
-from hpcshard.pipeline import forms
+from hpcshard.pipeline import p2p
 from hpcshard.pipeline.schedules import SCHEDULES
 from support import layers
 from support.layers import Dense, Dropout, Reference, load, model, pipeline, train
@@ -208,7 +208,7 @@ def steady_traffic():
 
     with (
         mock.patch.object(pipe._links, "receive", watched),
-        mock.patch.object(forms.Form, "encoded", side_effect=AssertionError("a form was sent")),
+        mock.patch.object(p2p.ItemMeta, "encoded", side_effect=AssertionError("a form was sent")),
     ):
         train(pipe, sampler, 1)
         first = len(buffers)

@@ -7,9 +7,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from hpcshard import HpcshardError
-from hpcshard.pipeline.graph import replicated
+from hpcshard.pipeline.graph import replicated, simulate
 from hpcshard.pipeline.schedules import LIVE, SCHEDULES, evaluation_graph, training_graph
-from hpcshard.pipeline.simulator import simulate
 
 STAGES = st.integers(1, 64)
 

@@ -8,9 +8,8 @@ import pytest
 
 from hpcshard.core.grid import Grid
 from hpcshard.device.cpu import CpuDevice
-from hpcshard.pipeline.partition import partition
-from hpcshard.pipeline.schedules import LIVE, training_graph
-from hpcshard.pipeline.simulator import simulate
+from hpcshard.pipeline.graph import simulate
+from hpcshard.pipeline.schedules import LIVE, partition, training_graph
 from hpcshard.planning.cluster import REFERENCE_NODE, Cluster, Device, Link, Machine, repeated
 from hpcshard.planning.job import Job, transformer
 from hpcshard.planning.memory import USABLE, memory_of

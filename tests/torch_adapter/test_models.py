@@ -1,6 +1,7 @@
 """Sharded training against serial PyTorch, for the things that real models do."""
 
 import functools
+import pickle
 import weakref
 
 import pytest
@@ -112,6 +113,12 @@ def test_a_weight_used_after_its_reentrant_checkpoint(ranks):
         tm.assert_close(model, reference)
 
     ranks(2, check)
+
+
+def test_a_pickled_model_finds_the_hook_under_its_released_name():
+    hook = pickle.loads(b"chpcshard.torch.inventory\n_channels_last_input\n.")
+    (x,) = hook(nn.Conv2d(3, 3, 2), (torch.ones(2, 3, 4, 4),))
+    assert x.is_contiguous(memory_format=torch.channels_last)
 
 
 def test_channels_last_weights_keep_their_activations_so(ranks):

@@ -1,21 +1,25 @@
-"""Hands each gradient to the engine as the backward pass makes it, and frees it."""
+"""Autograd hooks that pass each gradient to the engine as backward makes it, and free it."""
 
 import contextlib
+import functools
 import itertools
+import math
 import operator
+import sys
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import FrameType
+from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
+from torch.utils.hooks import RemovableHandle
 
 from hpcshard.core.errors import HpcshardError
 from hpcshard.sharding.engine import Engine
 from hpcshard.torch.arrays import as_array, on_current_stream
-from hpcshard.torch.outbox import Outbox
-from hpcshard.torch.passes import PassWatch
-from hpcshard.torch.placeholder import placeholders_for
+from hpcshard.torch.grad_packer import GradPacker
 
 DISCARDED = (
     "gradients were cleared or replaced between backward() and step(), but they are already part "
@@ -24,14 +28,19 @@ DISCARDED = (
 )
 
 _GRADIENT_OF = operator.attrgetter("grad")
-_hooked: "weakref.WeakSet[Handover]" = weakref.WeakSet()
+_FUNCTION_SOURCE = BackwardCFunction.apply.__code__.co_filename
+_current_pass = torch._C._current_graph_task_id
 
 
-class Handover:
-    """One microbatch is one backward pass, or all those inside a `microbatch` block.
+class GradHooks:
+    """Turns backward passes into an engine's microbatches.
 
-    `check` raises if no microbatch may begin.
+    One microbatch is one pass, or all those inside a `microbatch` block. `check` raises if no
+    microbatch may begin.
     """
+
+    _instances: ClassVar["weakref.WeakSet[GradHooks]"] = weakref.WeakSet()
+    """Those that are hooked. Optimizers on any meshes may meet in one pass or parameter."""
 
     def __init__(
         self, parameters: Mapping[str, nn.Parameter], engine: Engine, check: Callable[[], None]
@@ -39,39 +48,43 @@ class Handover:
         self._parameters, self._engine = list(parameters.values()), engine
         self._device, self._check = engine.device, check
         self._comms, self._has_warned = engine.comms, False
-        self._outbox = Outbox(parameters, engine)
-        self._placeholders = placeholders_for(self._parameters)
-        self._watch = PassWatch(self._begin_pass, self._end_pass)
+        self._packer = GradPacker(parameters, engine)
+        self._placeholders = _placeholders_for(self._parameters)
+        self._passes = PassTracker(self._begin_pass, self._end_pass)
         self.has_microbatches = False
-        """Whether this rank has handed any over in this step."""
+        """Whether this rank has sent any in this step."""
         self.in_block = False
         self._is_explicit = False
         """Whether `backward` or a block, and not the end of a pass, ends the microbatch."""
-        self._loss: Tensor | None
-        self._has_arrivals: bool
-        self._is_open: bool
-        """Whether the round has begun, so that other ranks have heard of this microbatch."""
         self._reset_microbatch()
 
-        before, after = _hooks(weakref.ref(self))
+        before, after = _weak_hooks(weakref.ref(self))
         handles = [p.register_hook(before) for p in parameters.values()]  # type: ignore[no-untyped-call]
         handles += [p.register_post_accumulate_grad_hook(after) for p in parameters.values()]  # type: ignore[no-untyped-call]
         self._unhook = weakref.finalize(self, lambda: [handle.remove() for handle in handles])
-        _hooked.add(self)
+        self._instances.add(self)
 
-    @staticmethod
-    def release(parameters: Mapping[str, nn.Parameter]) -> None:
+    def _reset_microbatch(self) -> None:
+        self._weight = 1.0
+        self._loss: Tensor | None = None
+        self._has_arrivals = False
+        self._is_open = False
+        """Whether the round has begun, so that other ranks have heard of this microbatch."""
+        self._packer.clear()
+
+    @classmethod
+    def release(cls, parameters: Mapping[str, nn.Parameter]) -> None:
         """Take these parameters from the optimizers that had them before."""
         taken = set(map(id, parameters.values()))
-        for earlier in list(_hooked):
+        for earlier in list(cls._instances):
             if not taken.isdisjoint(map(id, earlier._parameters)):
                 earlier.forget_step()
                 earlier._unhook()
-                _hooked.remove(earlier)
+                cls._instances.remove(earlier)
 
     @contextlib.contextmanager
     def microbatch(self, weight: float, *, several_passes: bool) -> Iterator[None]:
-        """With `several_passes`, gradients add up in `.grad` and are handed over at the end."""
+        """With `several_passes`, gradients add up in `.grad` and are sent at the end."""
         self._begin_microbatch()
         self._weight, self._is_explicit, self.in_block = weight, True, several_passes
         try:
@@ -79,9 +92,9 @@ class Handover:
             self._refuse_if_interrupted()
         except BaseException:
             if not self._is_open:  # Then it can be dropped.
-                self._watch.reset()
+                self._passes.reset()
                 self._reset_microbatch()
-                self._cover(self.has_microbatches)
+                self._set_grads(placeholders=self.has_microbatches)
             raise
         finally:
             self._is_explicit = self.in_block = False
@@ -100,15 +113,15 @@ class Handover:
         self._refuse_if_interrupted()
         if self.has_microbatches:
             self._require(self._check_placeholders)
-        elif self._has_gradients():
+        elif any(parameter.grad is not None for parameter in self._parameters):
             with self.microbatch(1.0, several_passes=True):
                 pass
 
     def forget_step(self) -> None:
-        self._watch.reset()
+        self._passes.reset()
         self._reset_microbatch()
         if self.has_microbatches:
-            self._cover(False)
+            self._set_grads(placeholders=False)
         self.has_microbatches = False
 
     def refuse(self, error: HpcshardError) -> None:
@@ -123,10 +136,10 @@ class Handover:
             self._has_arrivals = True
             self._refuse_if_shared_pass()
         # An inner pass may be followed by another that adds to the same gradient.
-        if not self.in_block and not self._watch.has_nested:
+        if not self.in_block and not self._passes.has_nested:
             if not self._is_open:
                 self._open_round()
-            self._outbox.take(parameter, gradient)
+            self._packer.take(parameter, gradient)
 
     def _begin_pass(self) -> None:
         self._refuse_if_interrupted()
@@ -139,13 +152,13 @@ class Handover:
         if self._has_arrivals:
             self._end_microbatch()
         elif self.has_microbatches:  # It was torch.autograd.grad.
-            self._cover(True)
+            self._set_grads(placeholders=True)
 
     def _begin_microbatch(self) -> None:
         self._refuse_if_interrupted()
         if self.has_microbatches:
             self._require(self._check_placeholders)
-            self._cover(False)
+            self._set_grads(placeholders=False)
 
     def _end_microbatch(self) -> None:
         if not self._is_open:
@@ -153,23 +166,17 @@ class Handover:
         with on_current_stream(self._device):
             for parameter in reversed(self._parameters):
                 if parameter.grad is not None:
-                    self._outbox.take(parameter, parameter.grad)
-            self._outbox.flush()
+                    self._packer.take(parameter, parameter.grad)
+            self._packer.flush()
             self._engine.end_round()
             loss = None if self._loss is None else as_array(self._loss)
             self._engine.record_microbatch(self._weight, loss)
-        failure = self._outbox.failure
+        failure = self._packer.failure
         self._reset_microbatch()
         self.has_microbatches = True
-        self._cover(True)
+        self._set_grads(placeholders=True)
         if failure:
             self.refuse(failure)
-
-    def _reset_microbatch(self) -> None:
-        self._weight = 1.0
-        self._loss = None
-        self._has_arrivals = self._is_open = False
-        self._outbox.clear()
 
     def _open_round(self) -> None:
         with on_current_stream(self._device):
@@ -177,16 +184,13 @@ class Handover:
                 self._require(self._check)
                 self._warn_if_meshes_alternate()
             with self._dropping_step_on_error():
-                self._outbox.open(self._engine.begin_round(self._weight))
+                self._packer.open(self._engine.begin_round(self._weight))
         self._is_open = True
 
-    def _cover(self, with_placeholders: bool) -> None:
-        covers = self._placeholders if with_placeholders else itertools.repeat(None)
-        for parameter, cover in zip(self._parameters, covers, strict=False):
-            parameter.grad = cover
-
-    def _has_gradients(self) -> bool:
-        return any(parameter.grad is not None for parameter in self._parameters)
+    def _set_grads(self, *, placeholders: bool) -> None:
+        values = self._placeholders if placeholders else itertools.repeat(None)
+        for parameter, value in zip(self._parameters, values, strict=False):
+            parameter.grad = value
 
     def _check_placeholders(self) -> None:
         if not all(map(operator.is_, map(_GRADIENT_OF, self._parameters), self._placeholders)):
@@ -199,7 +203,7 @@ class Handover:
             self.refuse(error)
 
     def _refuse_if_interrupted(self) -> None:
-        if self._watch.running:
+        if self._passes.running:
             raise HpcshardError(
                 "an earlier backward pass ended in an exception, and other ranks may have part of "
                 "its gradients. Let such exceptions end the job and resume from a checkpoint, or "
@@ -207,7 +211,8 @@ class Handover:
             )
 
     def _refuse_if_shared_pass(self) -> None:
-        if any(h is not self and h._has_arrivals and h._watch.is_in_this_pass() for h in _hooked):
+        others = (hooks for hooks in self._instances if hooks is not self)
+        if any(hooks._has_arrivals and hooks._passes.is_in_this_pass() for hooks in others):
             raise HpcshardError(
                 "one backward pass reached the parameters of two sharded optimizers, whose "
                 "messages would cross. Use one optimizer with two parameter groups, or keep the "
@@ -215,8 +220,10 @@ class Handover:
             )
 
     def _warn_if_meshes_alternate(self) -> None:
-        others = (h._comms for h in _hooked if h.has_microbatches and h._comms.replicas.size > 1)
-        is_risky = self._comms.replicas.size > 1 and any(o is not self._comms for o in others)
+        others = (h._comms for h in self._instances if h.has_microbatches)
+        is_risky = self._comms.replicas.size > 1 and any(
+            other is not self._comms and other.replicas.size > 1 for other in others
+        )
         if is_risky and not self._has_warned:
             self._has_warned = True
             self._comms.world.warn(
@@ -235,19 +242,105 @@ class Handover:
             raise
 
 
-def _hooks(reference: "weakref.ref[Handover]") -> tuple[Any, Any]:
+def _weak_hooks(reference: "weakref.ref[GradHooks]") -> tuple[Any, Any]:
     """Weak, so that the model does not keep a discarded optimizer's state alive."""
 
     @torch.utils.hooks.unserializable_hook  # type: ignore[untyped-decorator]
     def before(_: Tensor | None) -> None:
-        if handover := reference():
-            handover._watch.notice()
+        if hooks := reference():
+            hooks._passes.notice()
 
     @torch.utils.hooks.unserializable_hook  # type: ignore[untyped-decorator]
     def after(parameter: nn.Parameter) -> None:
-        if handover := reference():
-            if not handover._watch.running:
-                handover._watch.notice()
-            handover._after_gradient(parameter)
+        if hooks := reference():
+            if not hooks._passes.running:
+                hooks._passes.notice()
+            hooks._after_gradient(parameter)
 
     return before, after
+
+
+class PassTracker:
+    """Call `notice` from every hook. The callbacks run once for each outermost pass."""
+
+    def __init__(self, on_begin: Callable[[], None], on_end: Callable[[], None]) -> None:
+        self._on_begin, self._on_end = on_begin, on_end
+        self._prehooks: list[RemovableHandle] = []
+        self.reset()
+
+    def reset(self) -> None:
+        self.running = False
+        """Stays true if an exception ends the pass, since autograd then tells nobody."""
+        self.has_nested = False
+        self._outermost: int | None = None
+        while self._prehooks:
+            self._prehooks.pop().remove()
+
+    def is_in_this_pass(self) -> bool:
+        return self._outermost == _current_pass()
+
+    def notice(self, *_: object) -> None:
+        if self._outermost == _current_pass():
+            return
+        host = _hosting_node()
+        if not self.running or (host is None and self._outermost is not None):
+            self._on_begin()
+            self.running = True
+        if host is None:
+            self._outermost = _current_pass()
+            torch.autograd.Variable._execution_engine.queue_callback(self._end)
+            return
+        self.has_nested = True
+        if self._outermost is None and not self._prehooks:
+            # A callback queued now would run at the end of the inner pass. The nodes that follow
+            # its host run in the outermost one.
+            following = (node for node, _ in host.next_functions if node is not None)
+            self._prehooks = [node.register_prehook(self.notice) for node in following]
+
+    def _end(self) -> None:
+        self.reset()
+        self._on_end()
+
+
+def _hosting_node() -> Any:
+    """The outermost custom Function whose `backward` is on this thread's stack, or None."""
+    host = None
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_code.co_filename == _FUNCTION_SOURCE:
+            candidate = frame.f_locals.get("self")
+            host = candidate if isinstance(candidate, BackwardCFunction) else host
+        frame = frame.f_back
+    return host
+
+
+class ShardedGradient(Tensor):
+    """What `.grad` holds between a backward pass and the step. It refuses any use of its values.
+
+    With None there, clip_grad_norm_ and GradScaler would find nothing to do, and say nothing.
+    """
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> NoReturn:
+        raise HpcshardError(
+            "this gradient was sent to the other ranks and freed during backward, so "
+            "clip_grad_norm_, GradScaler and other code cannot use .grad. To clip, pass "
+            "clip_norm= to shard; opt.step() returns .grad_norm. To scale a float16 loss, pass "
+            "loss_scale='dynamic' and call opt.backward(loss). Clear gradients only after the step"
+        )
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"<sharded gradient of shape {tuple(self.shape)}>"
+
+
+def _placeholders_for(parameters: Sequence[Tensor]) -> list[Tensor]:
+    """Each takes one element of memory: a NaN, for code that goes around the dispatcher."""
+
+    @functools.cache  # Thousands of parameters may have one shape.
+    def placeholder(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+        nan = torch.full((), math.nan, dtype=dtype, device=device).expand(shape)
+        return Tensor._make_subclass(ShardedGradient, nan)
+
+    return [placeholder(p.shape, p.dtype, p.device) for p in parameters]

@@ -38,7 +38,9 @@ if _IS_GLIBC:
 
 
 class GradientHeap:
-    _room = 0
+    """Tunes malloc for the large CPU gradients of some parameters."""
+
+    _largest = 0
     """The largest gradient provided for. The whole process shares the limits, so it only rises."""
 
     def __init__(self, parameters: Iterable[Tensor]) -> None:
@@ -48,10 +50,10 @@ class GradientHeap:
         self._advised: set[int] = set()
         self._has_huge_pages = _has_huge_pages()
         if sizes:
-            self._make_room(max(sizes.values()) + _HUGE_PAGE)
+            self._raise_thresholds(max(sizes.values()) + _HUGE_PAGE)
 
-    def settle(self, parameter: Tensor, gradient: Tensor) -> None:
-        """Call it before the gradient is sent. It takes a tenth of a millisecond if large."""
+    def before_send(self, parameter: Tensor, gradient: Tensor) -> None:
+        """Keep a large gradient's place reusable, which takes a tenth of a millisecond."""
         if id(parameter) not in self._large:
             return
         self._arrivals += 1
@@ -76,17 +78,17 @@ class GradientHeap:
             _libc.madvise(page, _HUGE_PAGE, _MADV_COLLAPSE)
 
     @classmethod
-    def _make_room(cls, size: int) -> None:
+    def _raise_thresholds(cls, size: int) -> None:
         """This ends glibc's own raising of its limits, so go at least as far as that would."""
         is_users_choice = "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "") or any(
             name in os.environ for name in ("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_")
         )
-        if is_users_choice or not cls._room < size <= _INT_MAX:
+        if is_users_choice or not cls._largest < size <= _INT_MAX:
             return
         if _libc.mallopt(_M_MMAP_THRESHOLD, max(size, _GLIBC_LIMIT)):  # Refused before glibc 2.35.
             # A tied weight has three at once: one for each use, and their sum.
             _libc.mallopt(_M_TRIM_THRESHOLD, min(max(4 * size, 2 * _GLIBC_LIMIT), _INT_MAX))
-            cls._room = size
+            cls._largest = size
 
 
 def return_free_memory() -> None:

@@ -93,7 +93,7 @@ def test_buffers_travel_in_one_message_and_are_pickled_only_when_they_change(ran
         assert messages_and_pickles(20, 5, 4) == (1, 0)
         assert messages_and_pickles(30, 7, 5) == (2, 1)
         assert messages_and_pickles(40, 7, 7) == (1, 0)
-        with mock.patch("hpcshard.torch.buffers._MESSAGE_BYTES", 64):
+        with mock.patch("hpcshard.torch.module_state._MESSAGE_BYTES", 64):
             for seed, length, pickles in ((50, 9, 1), (60, 9, 0), (70, 2, 1)):
                 messages, pickled = messages_and_pickles(seed, length, 9)
                 assert messages > 2 and pickled == pickles

@@ -14,33 +14,33 @@ from hpcshard.sharding.bucketer import GradBucketer
 from hpcshard.sharding.engine import Engine
 from hpcshard.sharding.layout import Layout
 from hpcshard.torch.arrays import as_array, as_array_on_same_stream, on_current_stream
-from hpcshard.torch.heap import GradientHeap
+from hpcshard.torch.malloc import GradientHeap
 
 _SMALL_ELEMENTS = 1 << 12
 _SHORTEST_RUN = 16
 _MOST_HELD = 256
 
 
-class Outbox:
-    """On the CPU, each gradient is gone before the next is made. Even a small one that stayed
-    would pin the heap next to a large one's place, and keep that from being reused.
+class GradPacker:
+    """Passes gradients to a GradBucketer, and packs runs of small ones in one call to torch.
 
-    Only where many small tensors follow each other are they held, and packed in one call.
+    On the CPU, any other gradient is gone before the next is made. Even a small one that stayed
+    would pin the heap next to a large one's place, and keep that from being reused.
     """
 
     def __init__(self, parameters: Mapping[str, nn.Parameter], engine: Engine) -> None:
         self._device = engine.device
         self._heap = None if self._device.asynchronous else GradientHeap(parameters.values())
         self._layout = layout = engine.layout
-        self._names = {id(parameter): name for name, parameter in parameters.items()}
+        self._indices = {id(p): layout.index_of[name] for name, p in parameters.items()}
         self._slots: dict[int, int] = {}
-        """By parameter. Neighbours in a bucket have consecutive slots."""
+        """By tensor, for those in runs. Neighbours in a bucket have consecutive slots."""
         self._tensors: list[int] = []
         self._paddings: list[Tensor] = []
         for run in _runs_of_small_tensors(layout) if self._heap else ():
             for index in run:
                 parameter = parameters[layout.tensors[index].name]
-                self._slots[id(parameter)] = len(self._tensors)
+                self._slots[index] = len(self._tensors)
                 self._tensors.append(index)
                 self._paddings.append(_padding(-parameter.numel() % BLOCK, parameter.dtype))
             self._tensors.append(-1)  # An unused slot keeps runs apart.
@@ -51,30 +51,28 @@ class Outbox:
         self._bucketer = bucketer
 
     def clear(self) -> None:
-        self._taken: set[int] = set()
         self._held: dict[int, Tensor] = {}
+        """By slot: gradients that the bucketer has yet to get."""
         self.failure: HpcshardError | None = None
         """To be raised once the round is over, since other ranks are waiting for the rest of it."""
 
     def take(self, parameter: nn.Parameter, gradient: Tensor) -> None:
         parameter.grad = None
-        key = id(parameter)
-        if key in self._taken:
-            self.failure = self.failure or _sent_too_early(self._names[key])
-            return
-        self._taken.add(key)
-        if (slot := self._slots.get(key)) is not None:
+        index = self._indices[id(parameter)]
+        slot = self._slots.get(index)
+        if index in self._bucketer.arrived or slot in self._held:
+            self.failure = self.failure or _sent_too_early(self._layout.tensors[index].name)
+        elif slot is not None:
             self._held[slot] = gradient
             if len(self._held) >= _MOST_HELD:
                 self.flush()
-            return
-        self.flush()
-        if self._heap is None:
+        elif self._heap is None:
             with on_current_stream(self._device):
-                self._put(self._names[key], gradient)
-            return
-        self._heap.settle(parameter, gradient)
-        self._put(self._names[key], gradient)
+                self._put(index, gradient)
+        else:
+            self.flush()
+            self._heap.before_send(parameter, gradient)
+            self._put(index, gradient)
 
     def flush(self) -> None:
         if not self._held:
@@ -97,9 +95,10 @@ class Outbox:
             self._bucketer.put_packed(self._tensors[span], as_array(packed))
         else:  # One of them is sparse or of another dtype. This finds out which.
             for index, gradient in zip(self._tensors[span], gradients, strict=True):
-                self._put(self._layout.tensors[index].name, gradient)
+                self._put(index, gradient)
 
-    def _put(self, name: str, gradient: Tensor) -> None:
+    def _put(self, index: int, gradient: Tensor) -> None:
+        name = self._layout.tensors[index].name
         try:
             if gradient.layout != torch.strided:
                 raise HpcshardError(

@@ -1,0 +1,369 @@
+"""What a stage computes: the user's layers, chunks of them, and the work of each task."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+
+from hpcshard.core.checks import is_scalar, listed
+from hpcshard.core.dtypes import Array, Gradients
+from hpcshard.core.errors import HpcshardError
+from hpcshard.device.interface import Device
+from hpcshard.pipeline.executor import Work, error_in
+from hpcshard.pipeline.p2p import normalized
+from hpcshard.pipeline.schedules import BACKWARD, FORWARD, REPORT, WEIGHTS, task_name
+from hpcshard.sharding.assignment import Microbatch, random_stream, stream_of
+from hpcshard.sharding.bucketer import GradBucketer
+from hpcshard.sharding.engine import Engine
+from hpcshard.sharding.state import Stateful
+
+Activation: TypeAlias = Any
+"""An array, or a tuple of arrays. Its gradient has the same form, with None for any it lacks."""
+
+
+class Context:
+    """The circumstances of one call to one layer's `forward`."""
+
+    def __init__(
+        self,
+        microbatch: Microbatch,
+        layer: int,
+        x: Activation,
+        training: bool,
+        backward: bool,
+        device: str,
+    ) -> None:
+        self._microbatch, self._layer, self._device = microbatch, layer, device
+        self._model_input = x if layer == 0 else None
+        self.training = training
+        """False during evaluation."""
+        self.needs_backward = backward
+        """True for exactly one call for each training microbatch, even with recomputation."""
+
+    @cached_property
+    def rng(self) -> np.random.Generator:
+        """The layer's child of `microbatch.rng.spawn`: alike on any stage, and when recomputed."""
+        return stream_of(self._microbatch, self._layer)
+
+
+def device_of(context: Context) -> str:
+    """The pipeline's device, such as "cuda:1". The layer's input may be elsewhere."""
+    return context._device
+
+
+def is_model_input(context: Context, x: Activation) -> bool:
+    """Whether `x` is what `load` gave, whose gradient nothing needs."""
+    return x is context._model_input
+
+
+class Layer(Protocol):
+    """What a pipeline needs of a user's layer.
+
+    Several microbatches are under way at once, so a layer keeps nothing of one in itself. It must
+    not change an array that it is given, nor one that it has returned.
+
+    Both attributes are optional. `params` maps names to initial values; the pipeline then assigns
+    it a dict of views into the flat buffers. `buffers` maps names to untrained arrays, which
+    checkpoints save, and restore in place.
+    """
+
+    def forward(self, x: Activation, context: Context) -> tuple[Activation, Any]:
+        """The output, and whatever `backward` will need."""
+
+    def backward(self, saved: Any, dy: Activation) -> tuple[Activation, Gradients]:
+        """The gradients of the input and of `params`.
+
+        To split the pass, return a generator for the latter: a zero-bubble schedule runs it later.
+        """
+
+
+Factory: TypeAlias = Callable[[np.random.Generator], Layer]
+"""Builds a layer, drawing initial values from the generator, which no placement changes."""
+
+Loss: TypeAlias = Callable[[Activation, Any, float], tuple[Any, Activation]]
+"""(output, target, scale) -> the microbatch's mean loss, and the gradient of scale x that."""
+
+Load: TypeAlias = Callable[[Microbatch], tuple[Any, Any]]
+Outputs: TypeAlias = dict[str, Any]
+TakeGradients: TypeAlias = Callable[["StageLayer", Gradients], None]
+
+
+class StageLayer:
+    """A layer that this stage has built, with its name and position in the model."""
+
+    def __init__(self, name: str, index: int, factory: Factory, seed: int) -> None:
+        self.name, self.index = name, index
+        try:
+            self.layer = layer = factory(random_stream(seed, index))
+            if not all(callable(getattr(layer, m, None)) for m in ("forward", "backward")):
+                kind = type(layer).__name__
+                raise HpcshardError(
+                    f"it must return an object with forward and backward, not a {kind}"
+                )
+            _arrays(layer, "buffers")
+            initial = _arrays(layer, "params")
+        except Exception as error:
+            raise error_in(f"the factory of layer {name!r}", error) from error
+        self._names = {key: f"{name}.{key}" for key in initial}
+        self.initial = {self._names[key]: values for key, values in initial.items()}
+        """The parameters' first values, by their names in the model, until `bind`."""
+
+    def bind(self, engine: Engine) -> None:
+        """Give the layer views of the engine's weights, and the engine the layer's buffers."""
+        self.initial = {}
+        if self._names:
+            views = {key: engine.params[name] for key, name in self._names.items()}
+            setattr(self.layer, "params", views)  # noqa: B010 (The protocol leaves it optional.)
+        for key in _arrays(self.layer, "buffers"):
+            dump, restore = partial(self._buffer, key), partial(self._restore, engine.device, key)
+            engine.buffers[f"{self.name}.{key}"] = Stateful(dump, restore)
+
+    def put(self, gradients: Gradients, bucketer: GradBucketer, device: Device) -> None:
+        # A CPU takes each gradient while it is in cache, and frees it. A GPU packs many at once.
+        borrowed = not device.asynchronous
+        if isinstance(gradients, Mapping):
+            gradients, borrowed = gradients.items(), False
+        try:
+            for key, gradient in gradients:
+                if key not in self._names:
+                    known = listed(self._names) or "none"
+                    raise HpcshardError(f"{key!r} is not among its params, which are {known}")
+                bucketer.put(self._names[key], gradient, borrowed=borrowed)
+                del gradient  # Or it would live on while the next is computed.
+        except Exception as error:
+            raise error_in(f"the weight gradients of layer {self.name!r}", error) from error
+
+    def _buffer(self, key: str) -> Array:
+        return _arrays(self.layer, "buffers")[key]
+
+    def _restore(self, device: Device, key: str, values: Array) -> None:
+        if device.holds(target := self._buffer(key)):
+            device.assign(target, values)
+        else:
+            target[...] = values
+
+
+@dataclass
+class Chunk:
+    """Consecutive layers on one stage. The model's own input and output may be anything."""
+
+    layers: list[StageLayer]
+    last_in_model: int
+    device: Device
+    progress: Callable[[], object]
+    """Called between layers, since MPI moves messages only while it is called."""
+
+    def forward(
+        self, x: Activation, microbatch: Microbatch, *, training: bool, keep: bool
+    ) -> tuple[Activation, list[Any]]:
+        """The output and, with `keep`, what each layer saved."""
+        kept = []
+        for one in self.layers:
+            try:
+                context = Context(microbatch, one.index, x, training, keep, self.device.name)
+                x, saved = _pair(one.layer.forward(x, context), "(output, saved)")
+                if one.index < self.last_in_model:
+                    x = normalized(x, self.device)
+            except Exception as error:
+                raise error_in(f"the forward pass of layer {one.name!r}", error) from error
+            if keep:
+                kept.append(saved)
+            del saved
+            self.progress()
+        return x, kept
+
+    def backward(self, kept: list[Any], dy: Activation, take: TakeGradients) -> Activation:
+        """The input's gradient. `take` gets each layer's weight gradients, not yet computed."""
+        for one in reversed(self.layers):
+            if dy is None or (isinstance(dy, tuple) and all(array is None for array in dy)):
+                return None
+            try:
+                result = one.layer.backward(kept.pop(), dy)
+                dy, gradients = _pair(result, "(input gradient, weight gradients)")
+                dy = normalized(dy, self.device) if one.index else None
+                if not hasattr(gradients, "__iter__") or hasattr(gradients, "shape"):
+                    raise HpcshardError(
+                        "weight gradients must be a dict, empty if there are none, or a generator "
+                        f"of (key, array) pairs, not a {type(gradients).__name__}"
+                    )
+            except Exception as error:
+                raise error_in(f"the backward pass of layer {one.name!r}", error) from error
+            take(one, gradients)
+            del result, gradients
+            self.progress()
+        return dy
+
+
+@dataclass
+class _StageWork:
+    """One step's work. Firings beyond this replica's microbatches are padding, and give None."""
+
+    chunks: Mapping[int, Chunk]
+    last: int
+    """The number of the model's last chunk."""
+    microbatches: Sequence[Microbatch]
+    load: Load
+    loss: Loss
+
+    def __post_init__(self) -> None:
+        self._targets: dict[int, Any] = {}
+        self.losses: list[Any] = [None] * len(self.microbatches)
+        """Stays None on all stages but the last."""
+
+    def _work(self, kinds: Mapping[str, Callable[..., Outputs]]) -> dict[str, Work]:
+        work: dict[str, Work] = {
+            task_name(kind, chunk): partial(function, chunk)
+            for kind, function in kinds.items()
+            for chunk in self.chunks
+        }
+        return work | {REPORT: self._report}
+
+    def _report(self, _: int, /, loss: list[Any]) -> Outputs:
+        self.losses = loss[: len(self.microbatches)]
+        return {}
+
+    def _input(self, chunk: int, k: int, activation: Activation) -> Activation:
+        if chunk:
+            return activation
+        inputs, target = self._loaded(k)
+        if self.last in self.chunks:
+            self._targets[k] = target
+        return inputs
+
+    def _target(self, k: int) -> Any:
+        return self._targets.pop(k) if 0 in self.chunks else self._loaded(k)[1]
+
+    def _loaded(self, k: int) -> tuple[Any, Any]:
+        try:
+            return _pair(self.load(self.microbatches[k]), "(inputs, target)")
+        except Exception as error:
+            raise error_in("the load function", error) from error
+
+    def _score(self, output: Activation, target: Any, scale: float) -> tuple[Any, Activation]:
+        try:
+            value, gradient = _pair(self.loss(output, target, scale), "(mean loss, gradient)")
+            return _number(value), gradient
+        except Exception as error:
+            raise error_in("the loss function", error) from error
+
+
+@dataclass
+class Training(_StageWork):
+    """The forward and backward passes of a step. With `split`, weight gradients are deferred."""
+
+    engine: Engine
+    split: bool
+    recompute: bool
+
+    def work(self) -> dict[str, Work]:
+        self._scale = self.engine.counters.loss_scale
+        backward: Callable[..., Outputs] = self._input_gradient if self.split else self._gradients
+        return self._work({FORWARD: self._forward, BACKWARD: backward, WEIGHTS: self._weights})
+
+    def _forward(self, chunk: int, k: int, activation: Activation = None) -> Outputs:
+        if k >= len(self.microbatches):
+            return {}
+        x, is_last = self._input(chunk, k, activation), chunk == self.last
+        if self.recompute and is_last:  # Nothing needs this output before the backward pass.
+            return {"saved": [x]}
+        keep = not self.recompute
+        y, kept = self.chunks[chunk].forward(x, self.microbatches[k], training=True, keep=keep)
+        if self.recompute:
+            return {"activation": y, "saved": [x]}
+        return {"saved": [*kept, y]} if is_last else {"activation": y, "saved": kept}
+
+    def _backward(
+        self,
+        chunk: int,
+        k: int,
+        take: TakeGradients,
+        saved: list[Any],
+        gradient: Activation = None,
+        live: None = None,
+    ) -> Outputs:
+        """Empties `saved` as it goes, so that each layer's activations are freed in turn."""
+        if k >= len(self.microbatches):
+            return {}
+        layers, loss = self.chunks[chunk], None
+        if self.recompute:
+            y, saved = layers.forward(saved.pop(), self.microbatches[k], training=True, keep=True)
+            saved += [y] if chunk == self.last else []
+            del y
+        if chunk == self.last:
+            loss, gradient = self._score(saved.pop(), self._target(k), self._scale)
+        return {"gradient": layers.backward(saved, gradient, take), "loss": loss}
+
+    def _gradients(self, chunk: int, k: int, **inputs: Any) -> Outputs:
+        with self._round(chunk, k) as reduce:
+            return self._backward(chunk, k, reduce, **inputs)
+
+    def _input_gradient(self, chunk: int, k: int, **inputs: Any) -> Outputs:
+        deferred: list[Any] = []
+        outputs = self._backward(chunk, k, lambda *given: deferred.append(given), **inputs)
+        return outputs | {"deferred": deferred}
+
+    def _weights(self, chunk: int, k: int, deferred: list[Any], live: None) -> Outputs:
+        with self._round(chunk, k) as reduce:
+            while deferred:
+                reduce(*deferred.pop(0))
+        return {}
+
+    @contextlib.contextmanager
+    def _round(self, chunk: int, k: int) -> Iterator[TakeGradients]:
+        weight = len(self.microbatches[k].indices) if k < len(self.microbatches) else 0.0
+        bucketer, device = self.engine.begin_round(weight, chunk), self.engine.device
+        try:
+            yield lambda layer, gradients: layer.put(gradients, bucketer, device)
+        except Exception:
+            self.engine.end_round()  # The other replicas are in this round too.
+            raise
+        self.engine.end_round()
+
+
+@dataclass
+class Evaluation(_StageWork):
+    """Forward passes alone, scored by `metric` or else by the loss."""
+
+    metric: Callable[[Any, Any], Any] | None
+
+    def work(self) -> dict[str, Work]:
+        return self._work({FORWARD: self._forward})
+
+    def _forward(self, chunk: int, k: int, activation: Activation = None) -> Outputs:
+        if k >= len(self.microbatches):
+            return {}
+        x = self._input(chunk, k, activation)
+        y, _ = self.chunks[chunk].forward(x, self.microbatches[k], training=False, keep=False)
+        if chunk < self.last:
+            return {"activation": y}
+        target = self._target(k)
+        if self.metric is None:
+            return {"loss": self._score(y, target, 1.0)[0]}
+        try:
+            return {"loss": _number(self.metric(y, target))}
+        except Exception as error:
+            raise error_in("the metric", error) from error
+
+
+def _number(value: Any) -> Any:
+    if not is_scalar(value):
+        found = getattr(value, "shape", type(value).__name__)
+        raise HpcshardError(f"it must give one number, the microbatch's mean, but gave: {found}")
+    return value
+
+
+def _pair(result: Any, expected: str) -> tuple[Any, Any]:
+    if not isinstance(result, tuple) or len(result) != 2:
+        found = f"a tuple of {len(result)}" if isinstance(result, tuple) else type(result).__name__
+        raise HpcshardError(f"it must return the pair {expected}, but returned: {found}")
+    return result
+
+
+def _arrays(layer: Layer, attribute: str) -> Mapping[str, Array]:
+    arrays = getattr(layer, attribute, {})
+    if not isinstance(arrays, Mapping) or not all(isinstance(key, str) for key in arrays):
+        raise HpcshardError(f"a layer's {attribute} must be a dict from strings to arrays")
+    return arrays
