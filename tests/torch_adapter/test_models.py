@@ -94,6 +94,39 @@ def test_activation_checkpointing(ranks):
     ranks(2, check)
 
 
+def test_a_pass_on_the_inputs_changes_no_bit_and_delays_only_a_plain_backward(ranks):
+    def train(on_inputs, plain):
+        model, opt = tm.sharded()
+        head, held = model.net[4].weight, []
+        model.net[0].weight.register_hook(lambda _: held.append(head.grad is not None))
+        for number in range(2):
+            if on_inputs:
+                x = torch.ones(1, 5, dtype=head.dtype, requires_grad=True)
+                torch.autograd.grad(model.net(x).sum(), x)
+            (torch.Tensor.backward if plain else opt.backward)(model(0, number))
+        opt.step()
+        assert held == [on_inputs and plain] * 2
+        return opt.digest()
+
+    def check():
+        assert len({train(a, b) for a in (False, True) for b in (False, True)}) == 1
+
+    ranks(2, check)
+
+
+def test_a_pass_after_an_interrupted_one_is_refused(ranks):
+    def check():
+        for kind in (tm.Mlp, functools.partial(Checkpointed, True, False)):
+            model, _opt = tm.sharded(kind)
+            first = next(model.parameters())
+            with first.register_hook(lambda _: 1 / 0), pytest.raises(ZeroDivisionError):
+                model(0, 0).backward()
+            with tm.refused("an earlier backward pass ended in an exception"):
+                model(0, 0).backward()
+
+    ranks(1, check)
+
+
 def test_a_weight_used_after_its_reentrant_checkpoint(ranks):
     class Late(tm.Mlp):
         def predict(self, x, step, number):
