@@ -170,14 +170,14 @@ class ItemMeta(NamedTuple):
         return cls(is_tuple, tuple(metas))
 
 
-def arrays_of(value: Any) -> tuple[Array | None, ...]:
+def as_tuple(value: Any) -> tuple[Any, ...]:
     return value if isinstance(value, tuple) else (value,)
 
 
 def _meta_of(value: Any) -> ItemMeta:
     parts = [
         None if a is None else TensorMeta(a.shape, a.dtype, isinstance(a, np.ndarray))
-        for a in arrays_of(value)
+        for a in as_tuple(value)
     ]
     return ItemMeta(isinstance(value, tuple), tuple(parts))
 
@@ -228,7 +228,7 @@ class Sender(_End):
         else:
             item = normalized(item, self._links.device)
             meta = _meta_of(item)
-            messages = _pieces_of(arrays_of(item))
+            messages = _pieces_of(as_tuple(item))
             if agreed is None:
                 self._metas[kind] = meta
                 messages.insert(0, meta.encoded())
@@ -303,12 +303,12 @@ class Receiver(_End):
 
     def _copy(self, kind: int, buffer: _Buffer) -> Any:
         """A layer may keep its input, or pass it on, for longer than the edge's credit lasts."""
-        arrays = [self._copy_of(array) for array in buffer.arrays]
+        arrays = [None if array is None else self._copy_of(array) for array in buffer.arrays]
         return tuple(arrays) if self._metas[kind].is_tuple else arrays[0]
 
-    def _copy_of(self, array: Array | None) -> Array | None:
-        if array is None or isinstance(array, np.ndarray):
-            return None if array is None else array.copy()
+    def _copy_of(self, array: Array) -> Array:
+        if isinstance(array, np.ndarray):
+            return array.copy()
         return self._links.device.flattened(array, copy=True).reshape(array.shape)
 
     def _post_ahead(self) -> None:

@@ -213,7 +213,7 @@ class _StageWork:
         self.losses: list[Any] = [None] * len(self.microbatches)
         """Stays None on all stages but the last."""
 
-    def _work(self, kinds: Mapping[str, Callable[..., Outputs]]) -> dict[str, Work]:
+    def _work(self, kinds: Mapping[str, Any]) -> dict[str, Work]:
         work: dict[str, Work] = {
             task_name(kind, chunk): partial(function, chunk)
             for kind, function in kinds.items()
@@ -259,9 +259,8 @@ class Training(_StageWork):
     recompute: bool
 
     def work(self) -> dict[str, Work]:
-        self._scale = self.engine.counters.loss_scale
-        backward: Callable[..., Outputs] = self._input_gradient if self.split else self._gradients
-        return self._work({FORWARD: self._forward, BACKWARD: backward, WEIGHTS: self._weights})
+        kinds = {FORWARD: self._forward, BACKWARD: self._backward, WEIGHTS: self._weights}
+        return self._work(kinds)
 
     def _forward(self, chunk: int, k: int, activation: Activation = None) -> Outputs:
         if k >= len(self.microbatches):
@@ -275,7 +274,15 @@ class Training(_StageWork):
             return {"activation": y, "saved": [x]}
         return {"saved": [*kept, y]} if is_last else {"activation": y, "saved": kept}
 
-    def _backward(
+    def _backward(self, chunk: int, k: int, **inputs: Any) -> Outputs:
+        if not self.split:
+            with self._round(chunk, k) as reduce:
+                return self._gradients(chunk, k, reduce, **inputs)
+        deferred: list[Any] = []
+        outputs = self._gradients(chunk, k, lambda *given: deferred.append(given), **inputs)
+        return outputs | {"deferred": deferred}
+
+    def _gradients(
         self,
         chunk: int,
         k: int,
@@ -293,17 +300,9 @@ class Training(_StageWork):
             saved += [y] if chunk == self.last else []
             del y
         if chunk == self.last:
-            loss, gradient = self._score(saved.pop(), self._target(k), self._scale)
+            scale = self.engine.counters.loss_scale
+            loss, gradient = self._score(saved.pop(), self._target(k), scale)
         return {"gradient": layers.backward(saved, gradient, take), "loss": loss}
-
-    def _gradients(self, chunk: int, k: int, **inputs: Any) -> Outputs:
-        with self._round(chunk, k) as reduce:
-            return self._backward(chunk, k, reduce, **inputs)
-
-    def _input_gradient(self, chunk: int, k: int, **inputs: Any) -> Outputs:
-        deferred: list[Any] = []
-        outputs = self._backward(chunk, k, lambda *given: deferred.append(given), **inputs)
-        return outputs | {"deferred": deferred}
 
     def _weights(self, chunk: int, k: int, deferred: list[Any], live: None) -> Outputs:
         with self._round(chunk, k) as reduce:

@@ -204,7 +204,7 @@ def test_items_of_every_form_arrive_whole(ranks):
 
     for found, wanted in zip(ranks(2, passed)[1], ITEMS * 2, strict=True):
         assert isinstance(found, tuple) == isinstance(wanted, tuple)
-        for a, b in zip(p2p.arrays_of(found), p2p.arrays_of(wanted), strict=True):
+        for a, b in zip(p2p.as_tuple(found), p2p.as_tuple(wanted), strict=True):
             np.testing.assert_array_equal(a, b, strict=True)
 
 
