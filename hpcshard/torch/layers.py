@@ -11,10 +11,11 @@ from torch.autograd.graph import _engine_run_backward
 
 from hpcshard.core.dtypes import Array
 from hpcshard.core.errors import HpcshardError
+from hpcshard.pipeline.p2p import as_tuple
 from hpcshard.pipeline.stage import Activation, Context, Factory, Loss, device_of, is_model_input
 from hpcshard.torch.arrays import as_array, as_array_on_same_stream, as_tensor, device_named, moved
 from hpcshard.torch.data import built_seeded, torch_seeded
-from hpcshard.torch.malloc import GradientHeap, return_free_memory
+from hpcshard.torch.malloc import GradientHeap, return_free_memory, tunes_malloc
 from hpcshard.torch.validation import checked_module
 
 _NO_CONTEXT = contextlib.nullcontext()
@@ -52,7 +53,7 @@ def loss(function: Callable[[Any, Any], Tensor]) -> Loss:
         raise HpcshardError(f"loss needs a function of (output, target), not {function!r}")
 
     def with_gradient(output: Activation, target: Any, scale: float) -> tuple[Array, Activation]:
-        leaves = _leaves([as_tensor(array) for array in _as_tuple(output)], differentiable=True)
+        leaves = _leaves([as_tensor(array) for array in as_tuple(output)], differentiable=True)
         device = leaves[0].device
         with _on_pipeline_stream(device), torch.enable_grad():
             outputs = _shaped_like(output, [_private(leaf) for leaf in leaves])
@@ -74,6 +75,7 @@ class _ModuleLayer:
         self._module, self._state = module, checked_module(module)
         self._device: torch.device | None = None
         self._has_run = False
+        tunes_malloc()  # A bad value is refused here, where all ranks fail together.
 
     @property
     def params(self) -> dict[str, Array]:
@@ -98,14 +100,14 @@ class _ModuleLayer:
             return_free_memory()
         assert self._device is not None
         with _on_pipeline_stream(self._device):
-            given = [as_tensor(array) for array in _as_tuple(x)]
+            given = [as_tensor(array) for array in as_tuple(x)]
             inputs = [moved(tensor, self._device) for tensor in given]
             leaves = _leaves(inputs, differentiable=context.needs_backward)
             self._state.check()
             is_plain = context.training and context.needs_backward and torch.is_grad_enabled()
             with torch_seeded(context.rng), _NO_CONTEXT if is_plain else self._in_mode(context):
                 y = self._module(*map(_private, leaves))
-            outputs = _as_tuple(y)
+            outputs = as_tuple(y)
             if not outputs or not all(isinstance(output, Tensor) for output in outputs):
                 raise HpcshardError(
                     f"{type(self._module).__name__} must return a tensor or a flat tuple of "
@@ -120,7 +122,7 @@ class _ModuleLayer:
     def backward(self, saved: Any, dy: Activation) -> tuple[Activation, dict[str, Array]]:
         is_tuple, origins, leaves, outputs = saved
         parameters = self._state.parameters
-        incoming = () if dy is None else zip(outputs, _as_tuple(dy), strict=True)
+        incoming = () if dy is None else zip(outputs, as_tuple(dy), strict=True)
         with _on_pipeline_stream(leaves[0].device):
             pairs = [
                 (y, _private(moved(as_tensor(g), y.device))) for y, g in incoming if g is not None
@@ -219,10 +221,6 @@ def _moved(target: Any, device: torch.device) -> Any:
     if isinstance(target, Tensor):
         return moved(target, device)
     return moved(as_tensor(target), device) if hasattr(target, "flags") else target
-
-
-def _as_tuple(value: Any) -> tuple[Any, ...]:
-    return value if isinstance(value, tuple) else (value,)
 
 
 def _shaped_like(model: Any, items: Sequence[Any]) -> Any:

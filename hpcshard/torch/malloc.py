@@ -20,6 +20,9 @@ from pathlib import Path
 
 from torch import Tensor, strided
 
+from hpcshard.core.errors import HpcshardError
+
+_SWITCH = "HPCSHARD_TUNE_MALLOC"
 _HUGE_PAGE = 2 << 20
 _TRIMMING_SIZES = range(24, 121, 16)
 _CACHED_OF_EACH_SIZE = 7
@@ -37,6 +40,13 @@ if _IS_GLIBC:
     _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
+def tunes_malloc() -> bool:
+    """Whether hpcshard may tune the allocator. Raises if the switch has a bad value."""
+    if (value := os.environ.get(_SWITCH, "").strip()) not in ("", "0", "1"):
+        raise HpcshardError(f"{_SWITCH} must be 0 or 1, not {os.environ[_SWITCH]!r}")
+    return _IS_GLIBC and value != "0"
+
+
 class GradientHeap:
     """Tunes malloc for the large CPU gradients of some parameters."""
 
@@ -44,7 +54,7 @@ class GradientHeap:
     """The largest gradient provided for. The whole process shares the limits, so it only rises."""
 
     def __init__(self, parameters: Iterable[Tensor]) -> None:
-        on_heap = (p for p in parameters if _IS_GLIBC and p.is_cpu and p.requires_grad)
+        on_heap = (p for p in parameters if p.is_cpu and p.requires_grad) if tunes_malloc() else ()
         sizes = {id(p): p.nbytes for p in on_heap if p.nbytes >= _HUGE_PAGE}
         self._large, self._arrivals = set(sizes), 0
         self._advised: set[int] = set()
@@ -93,7 +103,7 @@ class GradientHeap:
 
 def return_free_memory() -> None:
     """A model's old weights may lie in the middle of the heap, where they would stay resident."""
-    if _IS_GLIBC:
+    if tunes_malloc():
         _libc.malloc_trim(0)
 
 

@@ -19,7 +19,7 @@ from hpcshard.sharding.state import Stateful
 from hpcshard.sharding.tuning import make_engine
 from hpcshard.torch.arrays import on_current_stream, wait_for_torch
 from hpcshard.torch.grad_hooks import DISCARDED, GradHooks, PassTracker
-from hpcshard.torch.malloc import return_free_memory
+from hpcshard.torch.malloc import return_free_memory, tunes_malloc
 from hpcshard.torch.module_state import BufferBroadcast, ModuleState
 from hpcshard.torch.param_groups import kind_of, rules_of, settings_of, take_state
 from hpcshard.torch.schedulers import SchedulerState
@@ -50,6 +50,7 @@ def shard(
         module, kind = checked_module(model), kind_of(optimizer)
         settings = settings_of(kind, optimizer.param_groups, module.parameters, options)
         check_mesh(comms, module.device)
+        tunes_malloc()  # A bad value is refused before anything changes.
     kinds = {f"buffer {n!r}": (b.dtype, tuple(b.shape)) for n, b in module.buffers().items()}
     comms.world.require_same("the model's buffers", kinds)
 

@@ -1,6 +1,7 @@
 """Runs of small gradients, which are packed together, and the heap under large ones."""
 
 import ctypes
+import os
 import platform
 import random
 import resource
@@ -14,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import hpcshard as hs
 from hpcshard.sharding.bucketer import GradBucketer
+from hpcshard.torch import malloc
 from support import torch_models as tm
 
 GLIBC = tuple(map(int, platform.libc_ver()[1].split(".")[:2])) if platform.libc_ver()[1] else ()
@@ -95,6 +97,42 @@ def test_a_large_tied_gradient_takes_no_fresh_pages(ranks):
         assert min(faults) < table.weight.nbytes / resource.getpagesize() / 10
 
     ranks(1, check)
+
+
+@pytest.mark.skipif(not GLIBC, reason="it is about glibc's heap")
+def test_the_switch_leaves_the_allocator_alone_and_changes_no_bit(ranks):
+    def train(value):
+        torch.manual_seed(0)
+        model, rows = nn.Linear(1024, 1024), torch.ones(2, 1024)
+        with (
+            mock.patch.dict(os.environ, HPCSHARD_TUNE_MALLOC=value),
+            mock.patch.object(malloc, "_libc", wraps=malloc._libc) as libc,
+        ):
+            opt = hs.torch.shard(model, torch.optim.SGD(model.parameters(), 0.1))
+            opt.backward(model(rows).mean())
+            opt.step()
+            layers, loss = [hs.torch.layer(nn.Linear, 1024, 1024)], hs.torch.loss(nn.MSELoss())
+            pipe = hs.Pipeline(layers, loss, opt.mesh, rule=hs.SGD(0.1))
+            sampler = hs.Sampler(2, opt.mesh, batch=2, microbatch=2)
+            pipe.step(sampler.at(0), lambda _: (rows.numpy(), rows.numpy()))
+        return bool(libc.mock_calls), (opt.digest(), pipe.digest())
+
+    (found,) = ranks(1, lambda: [train(value) for value in ("", "1", "0")])
+    called, digests = zip(*found, strict=True)
+    assert called == (True, True, False) and len(set(digests)) == 1
+
+
+def test_a_bad_switch_on_one_rank_is_refused_on_all(ranks):
+    def check():
+        mesh, message = hs.Mesh(), "HPCSHARD_TUNE_MALLOC must be 0 or 1, not 'maybe'"
+        layers, loss = [hs.torch.layer(nn.Linear, 2, 2)], hs.torch.loss(nn.MSELoss())
+        with mock.patch.dict(os.environ, HPCSHARD_TUNE_MALLOC=["1", "maybe"][mesh.rank]):
+            with tm.refused(message):
+                tm.sharded(mesh=mesh)
+            with tm.refused(message):
+                hs.Pipeline(layers, loss, mesh, rule=hs.SGD())
+
+    ranks(2, check)
 
 
 @pytest.mark.skipif(not GLIBC, reason="it is about glibc's heap")
