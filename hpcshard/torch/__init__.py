@@ -16,5 +16,5 @@ from hpcshard.torch.optimizer import shard
 
 __all__ = ["Loader", "layer", "loss", "seeded", "shard"]
 
-# A channels-last model that release 0.1 pickled whole names its forward hook by this module.
+# A channels-last model that version 0.1.0 pickled whole names its forward hook by this module.
 sys.modules[f"{__name__}.inventory"] = module_state
