@@ -46,7 +46,7 @@ class ShardedOptimizer(EngineOwner):
         rule: An AdamW, Adam or SGD.
         mesh: The ranks that share the work.
         clip_norm: Scale the mean gradient down to at most this norm.
-        comm_buffer_mb: The largest bucket, in MiB. The default grows with the number of comms.
+        comm_buffer_mb: The largest bucket, in MiB. The default grows with the number of ranks.
             "auto" times a few sizes at start-up.
         stage: 2 reduces every microbatch. 1 keeps a full gradient and reduces once a step.
         reduction: "ordered", or "native" for MPI_Reduce_scatter_block. Only stage 2 with "ordered"
@@ -110,5 +110,5 @@ class ShardedOptimizer(EngineOwner):
         self._engine.accumulate(grads, weight, loss)
 
     def step(self) -> StepResult:
-        """Apply the weighted mean over all microbatches of all comms. Collective."""
+        """Apply the weighted mean over all microbatches of all ranks. Collective."""
         return self._engine.step()
