@@ -16,7 +16,8 @@ from tables import duration, median, table
 import hpcshard as hs
 from hpcshard.core.clock import Clock
 from hpcshard.sharding.engine import engine_of
-from hpcshard.training.timing import Timing
+from hpcshard.training.control import exchange_step
+from hpcshard.training.timing import TimeSplit
 from parts.step import MATRICES, library, models, parameters_in, random_gradient, views
 
 
@@ -55,8 +56,16 @@ def time_split(shapes, rounds):
     engine_of(opt).clock.on_span = lambda *span: spans.append(span)
     step()
     reading = median(timeit.repeat(block, number=10_000, repeat=5)) / 20_000
-    timing = Timing(engine_of(opt).comms, clock, None)
-    totals = timeit.repeat(lambda: json.dumps(timing.end_step(clock.lap())), number=200, repeat=5)
+    comms = engine_of(opt).comms
+    split = TimeSplit(comms, clock, None)
+
+    def end_step():
+        lap = clock.lap()
+        means, _ = exchange_step(comms, "a step", lap, 0)
+        split.add_step(lap, means)
+        json.dumps(means)
+
+    totals = timeit.repeat(end_step, number=200, repeat=5)
     fixed = median(totals) / 200
     return {"seconds": seconds, "readings": len(spans), "reading": reading, "fixed": fixed}
 

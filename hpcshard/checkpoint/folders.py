@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
-from hpcshard.checkpoint.claim import claims_in
 from hpcshard.checkpoint.files import DamageError, explained, make_folder, names_in, sync_folder
 from hpcshard.checkpoint.index import Index, file_name
 from hpcshard.checkpoint.index_file import INDEX_NAME, PART_NAME, SUFFIX, read_index
+from hpcshard.checkpoint.lease import claims_in
 from hpcshard.core.errors import HpcshardError
 
 _OWN_FILE = re.compile(

@@ -1,19 +1,22 @@
-"""The checkpoints of a run: claim the folder, resume from the newest good one, save and prune."""
+"""The checkpoints of a run: lease the folder, resume from the newest good one, save and prune."""
 
 import contextlib
+import functools
+import operator
+import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from hpcshard.checkpoint import folders
-from hpcshard.checkpoint.background import BackgroundSave
-from hpcshard.checkpoint.claim import Claim
 from hpcshard.checkpoint.files import DamageError, UnreadableError, explained, make_folder
 from hpcshard.checkpoint.index import Index
+from hpcshard.checkpoint.lease import NO_JOB, BatchJob, RunLease
 from hpcshard.checkpoint.loading import load_checkpoint
 from hpcshard.checkpoint.saving import Save, Saver
 from hpcshard.checkpoint.together import on_first_rank
+from hpcshard.comm.consensus import Group
 from hpcshard.core.errors import HpcshardError, log
 from hpcshard.sharding.engine import Engine
 
@@ -21,10 +24,14 @@ SAVED_NAME = "hpcshard-has-saved"
 """An empty file. It tells a run that lost its checkpoints from one killed before its first."""
 
 _LAST_CHANCE_SECONDS = 2.0
+_FIRST_LOOK_SECONDS, _SLOWEST_LOOK_SECONDS = 0.005, 1.0
+FLAG_BITS = 4
+"""How many of the low bits `RunFolder.flags` uses."""
+_RUNNING, _WRITING, _FAILED, _LEASE_LOST = (1 << bit for bit in range(FLAG_BITS))
 
 
 class RunFolder:
-    """Every method but `abandon` is collective. `path` must be the same on all ranks."""
+    """A run's checkpoints in `path`. Every method but `flags` and `abandon` is collective."""
 
     def __init__(
         self,
@@ -35,11 +42,12 @@ class RunFolder:
         keep_every: int | None,
         asynchronous: bool,
         sampler: Mapping[str, int] | None,
+        job: BatchJob = NO_JOB,
     ) -> None:
-        self._path, self._engine, self._sampler = path, engine, sampler
+        self._path, self._engine, self._sampler, self._job = path, engine, sampler, job
         self._keep, self._keep_every, self._asynchronous = keep, keep_every, asynchronous
         self._world = engine.comms.world
-        self._claim: Claim | None = None
+        self._lease: RunLease | None = None
         self._saver: Saver | None = None
         self._pending: BackgroundSave | None = None
         self._committed_step: int | None = None
@@ -65,7 +73,7 @@ class RunFolder:
         self._finish_pending()
         self._started_at, step = time.monotonic(), self._engine.steps_taken
         with self._world.failing_together():
-            self._confirm_claim()
+            self._confirm_lease()
         in_background = self._asynchronous and not wait
         path = folders.step_folder(self._path, step)
         save = self._saver.capture(path, extra, snapshot=in_background)
@@ -76,30 +84,40 @@ class RunFolder:
             self._committed_step, self.save_seconds = step, time.monotonic() - self._started_at
         self.saved_step = step
 
-    def poll(self) -> None:
-        """Raises a background save's failure, or the loss of the claim."""
-        if self._pending and self._pending.is_over():
+    def flags(self) -> int:
+        """The state of this rank's background save and lease, as bits."""
+        is_lost = self._lease is not None and self._lease.is_lost
+        return (self._pending.flags() if self._pending else 0) | _LEASE_LOST * is_lost
+
+    def poll(self, flags: int | None = None) -> None:
+        """Raises a background save's failure, or the loss of the lease.
+
+        Given all ranks' `flags()`, ORed, it communicates only if there is something to act on.
+        """
+        if flags is None:
+            flags = functools.reduce(operator.or_, self._world.allgather(self.flags()))
+        if self._pending and self._pending.is_over(flags):
             self._finish_pending()
-        with self._world.failing_together():
-            if self._claim and self._claim.is_lost:
-                self._claim.confirm()
+        if flags & _LEASE_LOST:
+            with self._world.failing_together():
+                self._confirm_lease()
 
     def close(self) -> None:
         try:
             self._finish_pending()
         finally:
             self.abandon()
-        self._world.barrier()  # No rank returns while the folder is still claimed.
+        self._world.barrier()  # No rank returns while the folder is still leased.
 
     def abandon(self) -> None:
         pending, self._pending, self._saver = self._pending, None, None
         if pending:
             pending.give_up_after(_LAST_CHANCE_SECONDS)
-        if self._claim:
-            self._claim.release()
+        if self._lease:
+            self._lease.release()
 
     def _take_over(self) -> list[Path]:
-        """Claim and clean the folder, and list its checkpoints, newest first."""
+        """Take the lease, clean the folder, and list its checkpoints, newest first."""
         run = self._path
         with explained("use the run folder", run):
             make_folder(run)
@@ -108,7 +126,7 @@ class RunFolder:
                     f"{run} is a single checkpoint, not a run folder. To go on from it, call "
                     "hpcshard.load first, and give Run a new folder"
                 )
-            self._claim = Claim(run)
+            self._lease = RunLease(run, self._job)
             folders.remove_leftovers(run, folders.STEP_NAME)
             checkpoints = list(reversed(folders.checkpoints_in(run).values()))
             if not checkpoints:
@@ -134,7 +152,7 @@ class RunFolder:
                     "of the run folder"
                 )
             with self._world.failing_together():
-                if self._claim:
+                if self._lease:
                     self._tidy_up(path, index, damaged)
             if not isinstance(extra, dict | None):
                 raise HpcshardError(f"the `extra` of {path} must be a dict for a run to resume")
@@ -145,7 +163,7 @@ class RunFolder:
         return None
 
     def _tidy_up(self, resumed: Path, index: Index, damaged: dict[Path, DamageError]) -> None:
-        self._confirm_claim()
+        self._confirm_lease()
         for path, problem in damaged.items():
             self._world.warn(
                 f"WARNING: {problem}. It is set aside as {folders.set_aside(path).name}, and the "
@@ -167,18 +185,18 @@ class RunFolder:
     def _commit(self, save: Save) -> None:
         """Runs in the background too, so it uses no MPI."""
         if save.index:
-            self._confirm_claim()
-            save.commit(self._confirm_claim)
-            self._confirm_claim()
+            self._confirm_lease()
+            save.commit(self._confirm_lease)
+            self._confirm_lease()
             _note_saved(self._path)
             try:
                 folders.prune(self._path, save.index.step, self._keep, self._keep_every)
             except OSError as error:
                 log.warning("hpcshard: cannot remove an old checkpoint: %s", error)
 
-    def _confirm_claim(self) -> None:
-        if self._claim:
-            self._claim.confirm()
+    def _confirm_lease(self) -> None:
+        if self._lease:
+            self._lease.confirm()
 
 
 def _note_saved(run: Path) -> None:
@@ -202,3 +220,82 @@ def _nothing_good(run: Path, problems: list[str]) -> DamageError:
         f"no checkpoint in {run} can be loaded. Restore one from a backup or, to start again from "
         "step 0, use another folder.\n  " + "\n  ".join(problems[:8])
     )
+
+
+class BackgroundSave:
+    """A save that goes on in a thread, which calls neither MPI nor HDF5.
+
+    Rank 0's thread commits as soon as it knows that all files are on disk: from the folder's
+    listing, or from the next `poll`. So a long step or evaluation does not hold the commit up.
+    """
+
+    def __init__(self, save: Save, commit: Callable[[Save], None], world: Group) -> None:
+        self._save, self._commit, self._world = save, commit, world
+        self._error: HpcshardError | None = None
+        self._written = threading.Event()
+        self._decided = threading.Event()
+        self.ended_at = 0.0
+        """The `time.monotonic` at which this rank's work was done."""
+        self._thread = threading.Thread(target=self._work, name="hpcshard-save", daemon=True)
+        self._thread.start()
+
+    def flags(self) -> int:
+        """How far this rank is."""
+        flags = _RUNNING * self._thread.is_alive() | _WRITING * (not self._written.is_set())
+        return flags | _FAILED * (self._error is not None)  # Last: it is set before the others.
+
+    def is_over(self, flags: int) -> bool:
+        """Whether it is committed or has failed, by all ranks' `flags`. Then `finish` is quick."""
+        if not flags & (_WRITING | _FAILED):
+            self._decided.set()
+        return bool(flags & _FAILED or not flags & _RUNNING)
+
+    def finish(self) -> None:
+        """Wait for the commit, or raise any rank's failure on all. Collective."""
+        try:
+            self._world.raise_if_any(self._error)
+            self._written.wait()
+            self._world.raise_if_any(self._error)
+            self._decided.set()
+            self._thread.join()
+            self._world.raise_if_any(self._error)
+        except HpcshardError:
+            self._cancel()
+            self._thread.join()
+            self._world.barrier()
+            self._save.discard()
+            self._world.barrier()
+            raise
+
+    def give_up_after(self, seconds: float) -> None:
+        """The snapshot predates whatever went wrong, so it gets a moment to land. No MPI."""
+        self._thread.join(seconds)
+        if self._save.index:  # Other ranks write on: rank 0 may still be waiting for their files.
+            self._cancel()
+
+    def _cancel(self) -> None:
+        self._save.cancelled.set()
+        self._decided.set()
+
+    def _work(self) -> None:
+        try:
+            self._save.write()
+            self._written.set()
+            if self._all_have_written():
+                self._commit(self._save)
+        except HpcshardError as error:
+            self._error = error
+        except Exception as error:
+            self._error = HpcshardError(f"the save to {self._save.destination.path}: {error!r}")
+            self._error.__cause__ = error
+        finally:
+            self.ended_at = time.monotonic()
+            self._written.set()
+
+    def _all_have_written(self) -> bool:
+        save, pause = self._save, _FIRST_LOOK_SECONDS
+        while save.index and save.destination.missing(save.index):
+            if self._decided.wait(pause):
+                break
+            pause = min(2 * pause, _SLOWEST_LOOK_SECONDS)
+        return not save.cancelled.is_set()

@@ -27,9 +27,10 @@ from hpcshard.comm.diagnostics import (
 )
 from hpcshard.comm.runtime import bind_gpu_before_mpi, comm_world, library_name, mpi
 from hpcshard.core.errors import HpcshardError, PlannedExit
-from hpcshard.launch import findings, slurm
+from hpcshard.launch import findings
 from hpcshard.launch.findings import Finding
 from hpcshard.launch.launchers import Mpiexec, fitting_plugin, library_banner, locate, plugins_for
+from hpcshard.launch.schedulers import slurm
 
 _TASK_NUMBERS = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID")
 _GPU_REQUESTS = ("SLURM_GPUS_ON_NODE", "SLURM_STEP_GPUS", "SLURM_JOB_GPUS")
@@ -103,18 +104,19 @@ def _launcher(size: int) -> Finding:
     library, fits = library_name(), []
     if size > 1:
         return Finding("launcher", "ok", f"it fits {library}: all {size} tasks form one job")
+    in_slurm = slurm.Slurm().has_allocation
     try:
         if locate("srun"):
             banner = mpi().Get_library_version()
             plugin = plugins_for(banner)[0]
-            if slurm.job_id():
+            if in_slurm:
                 plugin = fitting_plugin(banner, slurm.ask("srun", "--mpi=list"))
             fits.append(f"srun --mpi={plugin}")
         if program := locate("mpiexec"):
             if Mpiexec(program, []).is_open_mpi != library.startswith("Open MPI"):
                 message = f"{program} belongs to another MPI than {library}"
                 fix = f"Put the bin folder of {library} first on the PATH"
-                return Finding("launcher", "warning" if slurm.job_id() else "error", message, fix)
+                return Finding("launcher", "warning" if in_slurm else "error", message, fix)
             fits.append(program)
     except HpcshardError as error:
         return _explained("launcher", "warning", error)

@@ -19,13 +19,13 @@ from pathlib import Path
 
 from hpcshard.core.checks import non_negative, positive, whole_number
 from hpcshard.core.errors import HpcshardError
-from hpcshard.launch import slurm
-from hpcshard.launch.allocation import Allocation
 from hpcshard.launch.launchers import find_launcher
 from hpcshard.launch.placement import Host, RankRange
-from hpcshard.launch.site import Hostfile, Site
+from hpcshard.launch.schedulers import current_scheduler
+from hpcshard.launch.schedulers.base import FixedHosts, Scheduler
+from hpcshard.launch.schedulers.hostfile import Hostfile
 from hpcshard.launch.state import StateFolder
-from hpcshard.launch.supervisor import THREAD_VARIABLES, Plan, Supervisor
+from hpcshard.launch.supervisor import THREAD_VARIABLES, Options, Supervisor
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
         if getattr(args, name) is not None:
             whole_number(f"--{name.replace('_', '-')}", getattr(args, name))
     timeout = args.hang_timeout
-    plan = Plan(
+    options = Options(
         ranks=RankRange.parse(args.np, args.multiple_of),
         max_restarts=whole_number("--max-restarts", args.max_restarts, minimum=0),
         hang_timeout=None if timeout is None else positive("--hang-timeout", timeout),
@@ -65,23 +65,21 @@ def run(args: argparse.Namespace) -> int:
         command=_checked_command(args.command),
     )
     try:
-        return _supervise(plan, args)
+        return _supervise(options, args)
     except KeyboardInterrupt:  # Before the supervisor listens, so nothing runs yet.
         return 128 + signal.SIGINT
 
 
-def _supervise(plan: Plan, args: argparse.Namespace) -> int:
-    site = _site(args, plan.ranks)
-    allocation = site if isinstance(site, Allocation) else None
-    cpus = allocation.cpus_per_rank if allocation else None
-    launcher = find_launcher(args.launcher, cpus)
-    # Outside Slurm the default is 1, so that the bits do not depend on --np or on the machine.
-    threads = args.threads or _threads_from_environment() or cpus or 1
-    state = StateFolder(args.state_dir, allocation, plan.command, threads)
+def _supervise(options: Options, args: argparse.Namespace) -> int:
+    scheduler = _scheduler(args, options.ranks)
+    launcher = find_launcher(args.launcher, scheduler)
+    # Without an allocation the default is 1, so that the bits depend on neither --np nor the host.
+    threads = args.threads or _threads_from_environment() or scheduler.cpus_per_rank or 1
+    folder = StateFolder(args.state_dir, scheduler, options.command, threads)
     try:
-        return Supervisor(plan, site, launcher, state).run()
+        return Supervisor(options, scheduler, launcher, folder).run()
     except OSError as error:
-        raise HpcshardError(f"cannot keep the job's state in {state.path}: {error}") from None
+        raise HpcshardError(f"cannot keep the job's state in {folder.path}: {error}") from None
 
 
 def _checked_command(words: list[str]) -> list[str]:
@@ -96,12 +94,15 @@ def _checked_command(words: list[str]) -> list[str]:
     return command
 
 
-def _site(args: argparse.Namespace, ranks: RankRange) -> Site:
+def _scheduler(args: argparse.Namespace, ranks: RankRange) -> Scheduler:
     settle = non_negative("--settle", args.settle)
-    if job := slurm.job_id():
+    if (found := current_scheduler()).has_allocation:
         if args.hostfile:
-            raise HpcshardError(f"Slurm job {job} has its own hosts. Leave out --hostfile")
-        return Allocation(job, args.ranks_per_node)
+            raise HpcshardError(
+                f"{found.name} job {found.job_id} has its own hosts. Leave out --hostfile"
+            )
+        found.connect(args.ranks_per_node)
+        return found
     if args.hostfile:
         return Hostfile(args.hostfile, args.ranks_per_node or 1, settle)
     if args.ranks_per_node:
@@ -115,7 +116,7 @@ def _site(args: argparse.Namespace, ranks: RankRange) -> Site:
         slots = max(ranks.least, len(os.sched_getaffinity(0)))
     else:
         slots = ranks.least
-    return Site([Host("localhost", slots)])
+    return FixedHosts([Host("localhost", slots)])
 
 
 def _threads_from_environment() -> int | None:

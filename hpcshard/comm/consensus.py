@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_NO_NUMBERS = (0, 0, 0, 0)
+_ROW_LENGTH = 8  # The same for all calls, or ranks in different ones would fail inside MPI.
 _ENDED = "the end of the script"
 _POLL_SECONDS = 0.002  # Ranks that have ended should leave their cores to those that have not.
 
@@ -151,10 +151,10 @@ class CollectiveCheck:
     def require(self, call: str) -> None:
         """Raise on all ranks unless all are in `call`."""
         if self._group.size > 1:
-            self.exchange(call, _NO_NUMBERS)
+            self.exchange(call, ())
 
     def exchange(self, call: str, numbers: Sequence[float]) -> HostArray:
-        """Like `require`, and returns every rank's four `numbers`, a row each."""
+        """Like `require`, and returns every rank's `numbers`, up to seven, a row each."""
         if self._owes_messages:
             raise HpcshardError(
                 f"{call} cannot follow a step that an exception interrupted, since other ranks "
@@ -165,7 +165,7 @@ class CollectiveCheck:
         request.Wait()
         if error := self._disagreement(call, rows):
             raise error
-        return rows[:, 1:]
+        return rows[:, 1 : 1 + len(numbers)]
 
     def suspend(self) -> None:
         """Peers now expect other messages. Until `resume`, a check or an exit is a failure."""
@@ -174,9 +174,10 @@ class CollectiveCheck:
     def resume(self) -> None:
         self._owes_messages = False
 
-    def _post(self, call: str, numbers: Sequence[float] = _NO_NUMBERS) -> tuple[Any, HostArray]:
-        rows = np.empty((self._group.size, 1 + len(numbers)))
-        rows[self._group.rank] = (zlib.crc32(call.encode()), *numbers)
+    def _post(self, call: str, numbers: Sequence[float] = ()) -> tuple[Any, HostArray]:
+        rows = np.empty((self._group.size, _ROW_LENGTH))
+        padding = (0,) * (_ROW_LENGTH - 1 - len(numbers))
+        rows[self._group.rank] = (zlib.crc32(call.encode()), *numbers, *padding)
         return self._group.comm.Iallgather(mpi().IN_PLACE, rows), rows
 
     def _disagreement(self, call: str, rows: HostArray) -> HpcshardError | None:

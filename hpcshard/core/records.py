@@ -6,9 +6,12 @@ Files, because a signal cannot say why it was sent, and kills a rank that is sti
 import json
 import os
 import uuid
-from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+import msgspec
+
+T = TypeVar("T")
 
 MAILBOX_VARIABLE = "HPCSHARD_MAILBOX"
 HANG_TIMEOUT_VARIABLE = "HPCSHARD_HANG_TIMEOUT"
@@ -18,29 +21,30 @@ STOPPED_EARLY = 75
 HUNG = 124
 """The exit status of a job that made no progress, as from timeout(1)."""
 
-Wish = int | dict[str, int]
+ResizeRequest = int | dict[str, int]
 """What a job wants to be relaunched on: a number of ranks, or the number on each host."""
 
 _MOST_LEVELS = 32  # No record comes near it, and readers may then recurse freely.
 
 
-def write_json(path: Path, content: object) -> None:
-    """Replace the file in one move, so that no reader sees half of it."""
+def write_record(path: Path, record: object) -> None:
+    """Write JSON, and replace the file in one move, so that no reader sees half of it."""
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
-        draft.write_text(json.dumps(content) + "\n", encoding="utf-8")
+        draft.write_text(json.dumps(msgspec.to_builtins(record)) + "\n", encoding="utf-8")
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
 
 
-def read_json(path: Path) -> dict[str, Any] | None:
-    """None if the file is missing or damaged."""
+def read_record(path: Path, kind: type[T]) -> T | None:
+    """A JSON file as a `kind`. None if it is missing or damaged."""
     try:
+        # msgspec's own parser refuses the escapes of a file name that is not UTF-8.
         content = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError):
+        return msgspec.convert(content, kind) if _is_shallow(content, _MOST_LEVELS) else None
+    except (OSError, ValueError, RecursionError, msgspec.ValidationError):
         return None
-    return content if isinstance(content, dict) and _is_shallow(content, _MOST_LEVELS) else None
 
 
 def _is_shallow(value: Any, levels: int) -> bool:
@@ -50,8 +54,7 @@ def _is_shallow(value: Any, levels: int) -> bool:
     return levels > 0 and all(_is_shallow(item, levels - 1) for item in items)
 
 
-@dataclass(frozen=True)
-class Status:
+class Status(msgspec.Struct, frozen=True, rename={"resize": "wish"}):
     """What a job last told its supervisor."""
 
     state: str
@@ -63,7 +66,7 @@ class Status:
     hang_timeout: float | None = None
     beats: int = 0
     """Counts up for as long as rank 0's watchdog is alive."""
-    wish: Wish | None = None
+    resize: ResizeRequest | None = None
     """Set if it stopped in order to be relaunched."""
 
 
@@ -74,7 +77,7 @@ class Mailbox:
         self.folder = folder
         self._request = folder / "request"
         self._status = folder / "status.json"
-        self.offer = folder / "offer.json"
+        self.available_hosts = folder / "offer.json"
 
     def create(self) -> None:
         # NFS may go on denying a new file for a minute, but shows new content at the next open.
@@ -90,8 +93,7 @@ class Mailbox:
         return text[:-1] if text.endswith("\n") else None
 
     def post(self, status: Status) -> None:
-        write_json(self._status, asdict(status))
+        write_record(self._status, status)
 
     def status(self) -> Status | None:
-        content = read_json(self._status)
-        return None if content is None else Status(**content)
+        return read_record(self._status, Status)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from hpcshard.core.clock import Stopwatch
 from hpcshard.core.records import HUNG, STOPPED_EARLY, Mailbox, Status
 from hpcshard.launch.process import LauncherProcess
-from hpcshard.launch.site import say
+from hpcshard.launch.schedulers.base import say
 
 POLL_SECONDS = 0.1
 _STATUS_SECONDS = 1.0
@@ -52,6 +52,8 @@ class Outcome:
 
 
 class Attempt:
+    """One launch, from the start of its launcher to its exit."""
+
     def __init__(
         self,
         process: LauncherProcess,
@@ -66,7 +68,7 @@ class Attempt:
         """For how long the command ran before it opened a Run."""
         self._was_asked = False
         self._status: Status | None = None
-        self._verdict: int | None = None
+        self._forced_status: int | None = None
         """The exit status of a launch that the supervisor ended."""
         self._silence, self._delay = Stopwatch(), Stopwatch()
 
@@ -80,7 +82,7 @@ class Attempt:
                 handled += 1
                 so_far = self._signals.received[:handled]
                 if so_far[-1] == signal.SIGTERM:
-                    with self._process.unattended():  # Slurm may take minutes to answer.
+                    with self._process.unattended():  # A scheduler may take minutes to answer.
                         on_term(self._read_status())
                 self._on_signal(so_far)
             elif not self._was_asked and (reason := wants_relaunch()):
@@ -90,13 +92,13 @@ class Attempt:
                 self._end_if_overdue()
         status = self._read_status()
         if status and status.state == "hung":
-            self._verdict = HUNG
-        elif status and status.state == "running" and not (exit_status or self._verdict):
+            self._forced_status = HUNG
+        elif status and status.state == "running" and not (exit_status or self._forced_status):
             # A wrapper script or `| tee` hides the status of a rank that was killed.
             say("the command exited with 0, but its Run was cut off")
-            self._verdict = 1
+            self._forced_status = 1
         seconds = time.monotonic() - began
-        return Outcome(self._verdict or exit_status, status, self._was_asked, seconds)
+        return Outcome(self._forced_status or exit_status, status, self._was_asked, seconds)
 
     def _read_status(self) -> Status | None:
         self._status = self._mailbox.status() or self._status
@@ -149,5 +151,5 @@ class Attempt:
             self._end(HUNG)
 
     def _end(self, exit_status: int) -> None:
-        self._verdict = exit_status  # A launcher that is told to end may well exit with 0.
+        self._forced_status = exit_status  # A launcher that is told to end may well exit with 0.
         self._process.end()

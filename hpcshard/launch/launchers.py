@@ -1,4 +1,4 @@
-"""The command lines of srun and of each kind of mpiexec."""
+"""The command lines of srun and of each kind of mpiexec, and which hosts they can reach."""
 
 import os
 import re
@@ -7,17 +7,26 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
 from hpcshard.core.errors import HpcshardError
-from hpcshard.launch import slurm
 from hpcshard.launch.placement import Host, total_slots
+from hpcshard.launch.schedulers import slurm
+from hpcshard.launch.schedulers.base import Scheduler
+
+OVERLAP = {"SLURM_OVERLAP": "1"}
+"""A step that lost a node can keep its CPUs on the others. With this, srun does not wait for it."""
 
 _ASK_LIBRARY = "from hpcshard.comm.runtime import mpi; print(mpi().Get_library_version())"
 _FORWARDED = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "MPI4PY_LIBMPI")
 # The allocation's first shape, which srun would hold against a step of another.
 _STALE = re.compile(r"SLURM_(NTASKS(_PER_NODE)?|NPROCS|CPUS_PER_(GPU|TASK)|DISTRIBUTION|HOSTFILE)")
+_PROBE_SECONDS = 30
+_SPLIT = 8
+_PROBES_AT_ONCE = 32
 
 
 class Launcher(Protocol):
@@ -32,11 +41,10 @@ def locate(name: str) -> str | None:
     return shutil.which(name) or shutil.which(name, path=Path(sys.executable).parent)
 
 
-def find_launcher(given: str | None, cpus_per_rank: int | None) -> Launcher:
-    """`cpus_per_rank` is None outside an allocation."""
-    default = "mpiexec" if cpus_per_rank is None else "srun"
+def find_launcher(given: str | None, scheduler: Scheduler) -> Launcher:
+    """The launcher with the command line `given`, or else the scheduler's own."""
     try:
-        name, *options = shlex.split(default if given is None else given)
+        name, *options = shlex.split(scheduler.launcher if given is None else given)
     except ValueError:
         raise HpcshardError(
             f"--launcher must be a command line, such as 'srun --mpi=pmix', not {given!r}"
@@ -49,9 +57,9 @@ def find_launcher(given: str | None, cpus_per_rank: int | None) -> Launcher:
         )
     if Path(program).name != "srun":
         return Mpiexec(program, options)
-    if cpus_per_rank is None:
+    if scheduler.launcher != "srun":
         raise HpcshardError("--launcher srun needs an allocation. Use sbatch or salloc first")
-    return Srun(program, options, cpus_per_rank)
+    return Srun(program, options, scheduler.cpus_per_rank)
 
 
 class Mpiexec:
@@ -151,3 +159,40 @@ def _output_of(command: list[str], env: dict[str, str]) -> "subprocess.Completed
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise HpcshardError(f"cannot run {command[0]}: {error}") from None
+
+
+def unreachable(hosts: list[Host], launcher: Launcher, folder: Path) -> list[Host]:
+    """The hosts on which the launcher cannot start a process, which a scheduler is slow to notice.
+
+    It takes one launch if all is well. Groups that fail are split until hosts stand alone.
+    """
+
+    def answers(index: int, group: list[Host]) -> bool:
+        command = launcher.command([replace(h, slots=1) for h in group], folder / f"probe-{index}")
+        with subprocess.Popen(
+            [*command, "true"],
+            env=launcher.environment | OVERLAP,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        ) as process:
+            try:
+                return process.wait(_PROBE_SECONDS) == 0
+            except subprocess.TimeoutExpired:
+                process.kill()
+                return False
+
+    lost: list[Host] = []
+    groups = [hosts] if len(hosts) > 1 else []
+    with ThreadPoolExecutor(_PROBES_AT_ONCE) as pool:
+        while groups:
+            verdicts = pool.map(answers, range(len(groups)), groups)
+            failed = [group for group, is_up in zip(groups, verdicts, strict=True) if not is_up]
+            lost += [group[0] for group in failed if len(group) == 1]
+            large = [group for group in failed if len(group) > 1]
+            groups = [
+                part for group in large for at in range(_SPLIT) if (part := group[at::_SPLIT])
+            ]
+    # If nothing starts anywhere, the launcher is at fault, and a real launch will show how.
+    return [] if len(lost) == len(hosts) else lost

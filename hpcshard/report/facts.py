@@ -1,17 +1,183 @@
-"""Reads a run folder, and sums it up."""
+"""A run folder summed up: its steps, the resizes, what restarts cost, and who was slow."""
 
+import math
 from dataclasses import asdict, dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from msgspec import to_builtins
 
 from hpcshard.core.clock import PHASES
 from hpcshard.core.dtypes import HostArray
-from hpcshard.report.history import Restart, SlowRank, restarts_of, slow_ranks_of
 from hpcshard.report.steps import Steps, read_steps
-from hpcshard.training.launches import Launch, read_launches
-from hpcshard.training.metrics import as_json
+from hpcshard.training.metrics import LONGEST_SECONDS, as_json
+from hpcshard.training.status import Launch, read_launches
+from hpcshard.training.timing import OWN_WORK
+
+SLOW = 1.2
+"""A rank counts as slow from this many times its peers' work."""
+
+
+@dataclass(frozen=True)
+class Size:
+    ranks: int
+    mesh: dict[str, int] | None = None
+    """None for steps that no launch's record covers."""
+
+    def differs_from(self, other: "Size") -> bool:
+        return self.ranks != other.ranks or bool(self.mesh and other.mesh and self != other)
+
+
+@dataclass(frozen=True)
+class Restart:
+    """None stands for what the run folder does not tell."""
+
+    launch: int | None
+    step: int
+    after: str | None
+    """How the launch before it ended."""
+    reason: str | None
+    before: Size
+    size: Size
+    down_seconds: float | None
+    """From the end of the last step before it until it was ready for its first."""
+    redone_steps: int | None
+    redone_seconds: float | None
+
+    @property
+    def is_resize(self) -> bool:
+        return self.size.differs_from(self.before)
+
+    @property
+    def lost_seconds(self) -> float:
+        return (self.down_seconds or 0.0) + (self.redone_seconds or 0.0)
+
+
+@dataclass(frozen=True)
+class SlowRank:
+    launch: int
+    rank: int
+    host: str
+    against_peers: float
+    extra_seconds: float
+    """How much longer it worked than its peers, over the whole launch."""
+
+
+def restarts_of(steps: Steps, launches: dict[int, Launch]) -> list[Restart]:
+    restarts = _unrecorded_restarts(steps, launches)
+    before: Launch | None = None
+    for number, launch in launches.items():
+        is_next = number - 1 in launches
+        if before and before.state == launch.state == "finished" and _was_idle(launch):
+            continue  # A finished run was started again, and had nothing left to do.
+        if before:
+            between = [] if is_next else _resizes_in(steps, before.first_step, launch.first_step)
+            down = max(launch.began - before.time, 0.0) if is_next else None
+            restarts += between
+            restarts.append(
+                Restart(
+                    launch=number,
+                    step=launch.first_step,
+                    after=before.state if is_next else None,
+                    reason=before.reason if is_next else None,
+                    before=between[-1].size if between else Size(before.ranks, before.mesh),
+                    size=Size(launch.ranks, launch.mesh),
+                    # A finished run waits for nobody, however much later it is extended.
+                    down_seconds=0.0 if before.state == "finished" else down,
+                    redone_steps=launch.redone_steps,
+                    redone_seconds=launch.redone_seconds,
+                )
+            )
+        before = launch
+    if before and before.state == "killed":  # Only a later launch says so, whose record is lost.
+        restarts += _resizes_in(steps, before.first_step, math.inf)
+    return restarts
+
+
+def stretches_of(
+    steps: Steps, launches: dict[int, Launch], restarts: list[Restart]
+) -> list[tuple[int, Size]]:
+    """From which step on each size took the steps that stand."""
+    if restarts:
+        first = restarts[0].before
+    elif launch := next(iter(launches.values()), None):
+        first = Size(launch.ranks, launch.mesh)
+    elif (counts := steps.ranks[_are_counts(steps)]).size:
+        first = Size(int(counts[0]))
+    else:
+        return []
+    stretches = [(0, first)]
+    for restart in restarts:
+        while stretches and stretches[-1][0] >= restart.step:
+            stretches.pop()
+        if not stretches or restart.size.differs_from(stretches[-1][1]):
+            stretches.append((restart.step, restart.size))
+    return stretches
+
+
+def slow_ranks_of(launches: dict[int, Launch]) -> list[SlowRank]:
+    """The costliest first."""
+    found = [
+        SlowRank(
+            number,
+            rank["rank"],
+            rank["host"],
+            ratio,
+            sum(rank["time_split"][phase] for phase in OWN_WORK) * (1 - 1 / ratio) * taken,
+        )
+        for number, launch in launches.items()
+        if (taken := launch.step - launch.first_step) > 1  # A first step is mostly warm-up.
+        for rank in launch.slowest
+        if (ratio := rank["against_peers"] or 0) >= SLOW
+    ]
+    return sorted(found, key=lambda slow: -slow.extra_seconds)
+
+
+def _was_idle(launch: Launch) -> bool:
+    return launch.step == launch.first_step and not launch.redone_steps
+
+
+def _are_counts(steps: Steps) -> np.typing.NDArray[np.bool_]:
+    return np.asarray((steps.ranks >= 1) & (steps.ranks < 2**31) & (steps.ranks % 1 == 0))
+
+
+def _unrecorded_restarts(steps: Steps, launches: dict[int, Launch]) -> list[Restart]:
+    """Those up to the first launch on record."""
+    if not launches:
+        return _resizes_in(steps, -1, math.inf)
+    number, first = next(iter(launches.items()))
+    restarts = _resizes_in(steps, -1, first.first_step)
+    if (rows := np.flatnonzero(_are_counts(steps) & (steps.step <= first.first_step))).size:
+        size = Size(first.ranks, first.mesh)
+        restarts.append(_restart_after(steps, rows[-1], size, first.began, number))
+    return restarts
+
+
+def _resizes_in(steps: Steps, after: float, last: float) -> list[Restart]:
+    """Where a launch's record is missing, only a change of `ranks` gives a restart away."""
+    rows = np.flatnonzero(_are_counts(steps) & (steps.step > after) & (steps.step <= last))
+    return [
+        _restart_after(
+            steps,
+            row,
+            Size(int(steps.ranks[following])),
+            steps.time[following] - steps.seconds[following],
+        )
+        for change in np.flatnonzero(np.diff(steps.ranks[rows]))
+        for row, following in pairwise(rows[change : change + 2])
+    ]
+
+
+def _restart_after(
+    steps: Steps, row: int, size: Size, began: float, launch: int | None = None
+) -> Restart:
+    """The gap in the metrics holds the steps that were lost too."""
+    gap = float(began - steps.time[row])
+    down = gap if 0 <= gap < LONGEST_SECONDS else None
+    before = Size(int(steps.ranks[row]))
+    return Restart(launch, int(steps.step[row]), None, None, before, size, down, None, None)
 
 
 @dataclass(frozen=True)
@@ -68,7 +234,7 @@ def facts_of(report: Report) -> dict[str, Any]:
         ],
         "restarts": [asdict(restart) for restart in restarts],
         "slow_ranks": [asdict(slow) for slow in report.slow_ranks],
-        "launches": [{"launch": n, **asdict(launch)} for n, launch in report.launches.items()],
+        "launches": [{"launch": n, **to_builtins(launch)} for n, launch in report.launches.items()],
         "unread_lines": steps.unread_lines,
     }
     return dict(as_json("the report", facts))

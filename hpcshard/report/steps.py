@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
-import orjson
 
 from hpcshard.checkpoint.files import explained
 from hpcshard.core.clock import PHASES
@@ -97,8 +97,8 @@ def _blocks(path: Path) -> Iterator[list[bytes]]:
 
 def _records(lines: list[bytes]) -> list[dict[str, Any]]:
     """A sound block is parsed at once, several times as fast as line by line."""
-    with suppress(ValueError, TypeError, KeyError):
-        records: list[dict[str, Any]] = orjson.loads(b"[" + b",".join(lines) + b"]")
+    with suppress(msgspec.DecodeError, RecursionError, ValueError, TypeError, KeyError):
+        records: list[dict[str, Any]] = msgspec.json.decode(b"[" + b",".join(lines) + b"]")
         steps = [record["step"] for record in records]
         is_whole = len(steps) == len(lines) and set(map(type, steps)) == {int}
         if is_whole and min(steps) >= 0 and max(steps) < 2**53:

@@ -18,7 +18,7 @@ from hpcshard.planning.job import MOST_LAYERS, Job, block, transformer
 from hpcshard.planning.plans import Plan, best_plan
 from hpcshard.sharding.layout import Tensor
 from hpcshard.training.live_cluster import measured_cluster, nodes_of, seated
-from hpcshard.training.progress import announce
+from hpcshard.training.logger import announce
 
 _MOST_PARAMETERS = 10**13
 
@@ -42,7 +42,8 @@ def auto_mesh(
         microbatches: How many a step has, over all ranks.
         tokens: The rows that a microbatch sends through each layer, such as samples x length.
         dtype: That of the weights.
-        schedule: As you give it to Pipeline, and `recompute` likewise.
+        schedule: As you give it to Pipeline.
+        recompute: As you give it to Pipeline.
         device: As for Mesh.
         cluster: A cluster file to go by, instead of measuring the allocation.
     """

@@ -1,137 +1,212 @@
 """Decides, alike on all ranks, when a run must stop: on a signal, a request or the deadline."""
 
-import functools
+import atexit
+import contextlib
 import os
 import signal
 import socket
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+
+from hpcshard.checkpoint.run_folder import RunFolder
+from hpcshard.comm.consensus import Group
 from hpcshard.comm.process_groups import ProcessGroups
 from hpcshard.core.checks import positive
-from hpcshard.core.errors import HpcshardError
-from hpcshard.core.records import HANG_TIMEOUT_VARIABLE, Wish
-from hpcshard.launch.wishes import checked, described
-from hpcshard.training.deadline import Deadline
-from hpcshard.training.reporter import Reporter
-from hpcshard.training.stop_signals import StopSignals
+from hpcshard.core.clock import PHASES
+from hpcshard.core.errors import HpcshardError, log
+from hpcshard.core.records import HANG_TIMEOUT_VARIABLE, ResizeRequest
+from hpcshard.launch.placement import checked_request, describe_request
+from hpcshard.launch.schedulers.base import Scheduler, SchedulerError
+from hpcshard.training.status import Ending, RunStatus
 from hpcshard.training.watchdog import Watchdog
+
+_UNUSABLE = {"SIGKILL", "SIGSTOP", "SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGCHLD"}
+_REFRESH_SECONDS = 300.0  # A time limit can be changed while the job runs.
+_EXIT_SECONDS = 5.0  # For the ranks to exit and the job to requeue itself.
+_SAFETY_FACTOR = 2.0  # The last save may have to wait for one that is under way.
+_UNMEASURED_SAVE_SHARE = 0.1
+_UNMEASURED_SAVE_SECONDS = 300.0
+
+
+class StopSignals:
+    """Notes the signals that ask a run to stop. The handlers only set a flag."""
+
+    def __init__(self, names: Sequence[int | str]) -> None:
+        if isinstance(names, str) or not isinstance(names, Iterable):
+            raise HpcshardError(f"stop_signals must be a list such as ['USR1'], not {names!r}")
+        self._numbers = {_signal_named(name) for name in names}
+        self._previous: dict[signal.Signals, Any] = {}
+        self.received = 0
+        """The number of the first signal to arrive."""
+
+    def listen(self) -> None:
+        self.received = 0
+        if self._numbers and threading.current_thread() is not threading.main_thread():
+            log.warning("hpcshard: a Run outside the main thread cannot save on a signal")
+            return
+        for number in self._numbers:
+            self._previous[number] = signal.signal(number, self._note)
+            signal.siginterrupt(number, False)  # Not all C libraries retry an interrupted call.
+
+    def restore(self) -> None:
+        while self._previous:
+            number, handler = self._previous.popitem()
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def ignore_until_exit(self) -> None:
+        """Keep the handlers, so that a repeated signal cannot kill a rank on its way out."""
+        # Python removes its handlers before MPI is finalized, but leaves SIG_IGN in place.
+        while self._previous:
+            atexit.register(signal.signal, self._previous.popitem()[0], signal.SIG_IGN)
+
+    def _note(self, number: int, _: object) -> None:
+        self.received = self.received or number
+
+
+class Deadline:
+    """Tells when a run must stop in order to save before its allocation ends."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._end, self._started = scheduler.end_time, time.time()
+        self._step: int | None = None
+        self._steps = 0
+        self._step_began = self._longest_step = self._longest_save = 0.0
+        self._closed = threading.Event()
+        if scheduler.has_allocation:  # In a thread, since a busy controller can take a minute.
+            threading.Thread(target=self._follow, args=(scheduler,), daemon=True).start()
+
+    def is_near(self, step: int, save_seconds: float | None) -> bool:
+        """Whether taking `step` would leave too little time to save. Call it before each step."""
+        if step != self._step:
+            now = time.monotonic()
+            if self._step is not None:
+                # The first step compiles and warms up, so it counts only until there is a second.
+                before = self._longest_step if self._steps > 2 else 0.0
+                self._longest_step = max(before, now - self._step_began)
+            self._step, self._step_began, self._steps = step, now, self._steps + 1
+        self._longest_save = max(self._longest_save, save_seconds or 0.0)
+        guess = min(_UNMEASURED_SAVE_SHARE * (self._end - self._started), _UNMEASURED_SAVE_SECONDS)
+        save = self._longest_save or max(guess / _SAFETY_FACTOR, 0.0)
+        need = _SAFETY_FACTOR * (self._longest_step + save) + _EXIT_SECONDS
+        return time.time() + need >= self._end
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _follow(self, scheduler: Scheduler) -> None:
+        pause = 0.0
+        while not self._closed.wait(pause):
+            pause = _REFRESH_SECONDS / 10
+            with contextlib.suppress(SchedulerError):
+                self._end = scheduler.deadline()
+                pause = _REFRESH_SECONDS
+
+
+def exchange_step(
+    comms: ProcessGroups, call: str, seconds: Sequence[float], flags: int
+) -> tuple[dict[str, float], int]:
+    """`comms.check_same_collective(call)`, with all that ranks share between steps in its messages.
+
+    Returns the mean over all ranks of each phase's `seconds`, and the OR of their `flags`.
+    """
+    sums = [int(part * 1e9) for part in seconds]  # As integers, all ranks get the same.
+    axes = ((comms.replicas, comms.replicas_check), (comms.pipeline, comms.stages_check))
+    for group, check in axes:
+        if group.size > 1:
+            rows = check.exchange(call, (*sums, flags)).astype(np.int64)
+            sums, flags = rows[:, :-1].sum(axis=0).tolist(), int(np.bitwise_or.reduce(rows[:, -1]))
+    means = (total // (1000 * comms.world.size) / 1e6 for total in sums)  # Whole microseconds.
+    return dict(zip(PHASES, means, strict=True)), flags
 
 
 class JobControl:
-    """`start`, `stop_reason` and `finish` are collective."""
+    """Decides when a launch must stop. Construction and `vote` are collective."""
 
     def __init__(
         self,
         folder: Path,
-        comms: ProcessGroups,
-        *,
-        stop_signals: Sequence[int | str],
-        hang_timeout: float | None,
+        world: Group,
+        step: int,
+        status: RunStatus,
+        signals: StopSignals,
+        scheduler: Scheduler,
+        resources: contextlib.ExitStack,
     ) -> None:
-        self._folder, self._world = folder, comms.world
-        self._signals = StopSignals(stop_signals)
-        self._hang_timeout = _checked_timeout(hang_timeout)
-        self._reporter: Reporter | None = None
+        self._world, self._first_step, self._status, self._signals = world, step, status, signals
         self._deadline: Deadline | None = None
         self._watchdog: Watchdog | None = None
-        self._first_step = 0
-        self._wanted: Wish | HpcshardError | None = None
+        self._reason: str | None = None
+        self._resize: ResizeRequest | HpcshardError | None = None
         """This rank's request for a relaunch, or what is wrong with it."""
-        self._granted: Wish | None = None
         self._last_refusal = ""
-
-    def listen(self) -> None:
-        self._signals.listen()
-
-    def start(self, step: int) -> None:
-        world, self._first_step = self._world, step
-        self._wanted = self._granted = None
-        timeout = world.broadcast(self._hang_timeout)
-        reporter = Reporter(self._folder, step, world.size, timeout)
         if world.rank == 0:
-            reporter.begin()
-            self._reporter, self._deadline = reporter, Deadline()
-        if timeout is not None:
-            hosts = dict(world.allgather((world.job_rank, socket.gethostname())))
+            self._deadline = Deadline(scheduler)
+            resources.callback(self._deadline.close)
+        if (timeout := status.hang_timeout) is not None:
+            hosts = [
+                host for _, host in sorted(world.allgather((world.job_rank, socket.gethostname())))
+            ]
             launch = world.broadcast(f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
-            self._watchdog = Watchdog(
-                timeout,
-                self._folder / "hangs" / launch,
-                world.job_rank,
-                [host for _, host in sorted(hosts.items())],
-                on_tick=reporter.beat if self._reporter else lambda: None,
-                on_hang=functools.partial(reporter.end, "hung"),  # Rank 0 may be the frozen one.
-            )
-            self._watchdog.beat(step)
+            dumps = folder / "hangs" / launch
+            self._watchdog = Watchdog(timeout, dumps, world.job_rank, hosts, status)
+            resources.callback(self._watchdog.close)
+        self.note_progress(step)
 
-    def ask_for_relaunch(self, ranks: object) -> None:
-        try:
-            self._wanted = checked(ranks)
-        except HpcshardError as error:  # Raised here, it would cost the steps since the last save.
-            self._wanted = error
-
-    def stop_reason(
-        self, step: int, *, saved_step: int | None, save_seconds: float | None
-    ) -> str | None:
-        """Call once before every step."""
-        reason = None
-        if self._reporter and self._deadline:
-            reason = self._reporter.request(saved_step)
-            if self._deadline.is_near(save_seconds):
-                reason = "the allocation's time limit is near"
-        if number := self._signals.received:
-            reason = f"{signal.Signals(number).name} on rank {self._world.job_rank}"
-        # Every launch takes a step first, so that no sequence of wishes can hold the run up.
-        is_wishing = self._wanted is not None and step > self._first_step
-        has_news = self._world.first_rank_with(reason is not None or is_wishing) is not None
-        if self._watchdog:  # After the collective, so that all ranks' watchdogs fire together.
-            self._watchdog.beat(step)
-        if not has_news:
-            return None
-        if (asker := self._world.first_rank_with(reason is not None)) is not None:
-            return self._world.broadcast(reason, asker)
-        return self._settle_wish()
-
-    def _settle_wish(self) -> str | None:
-        """Rank 0 judges the lowest rank's wish. Returns a reason to stop if it is granted."""
-        world, wanted = self._world, self._wanted
-        self._wanted = None
-        wish = world.broadcast(wanted, world.first_rank_with(wanted is not None) or 0)
-        reason = None
-        if self._reporter:
-            try:
-                if isinstance(wish, HpcshardError):
-                    raise wish
-                if self._reporter.offer().is_change(wish):
-                    self._granted, reason = wish, f"it asked to be relaunched on {described(wish)}"
-            except HpcshardError as error:
-                if str(error) != self._last_refusal:
-                    world.warn(f"the run goes on without a relaunch: {error}")
-                self._last_refusal = str(error)
-        return world.broadcast(reason)
-
-    def finish(self, step: int, reason: str | None) -> None:
-        """Record why the run ends, before any rank exits and the launcher kills the rest."""
+    def note_progress(self, step: int) -> None:
+        """Call it just after a collective, so that all ranks' watchdogs fire together."""
         if self._watchdog:
             self._watchdog.beat(step)
-        if self._reporter:
-            state = "finished" if reason is None else "stopped"
-            self._reporter.end(state, step, reason, self._granted)
-        if reason is not None:
-            self._signals.ignore_until_exit()
-        self._world.barrier()
 
-    def close(self) -> None:
-        for part in (self._watchdog, self._deadline, self._reporter):
-            if part:
-                part.close()
-        self._watchdog = self._deadline = self._reporter = None
-        self._signals.restore()
+    def request_resize(self, ranks: object) -> None:
+        try:
+            self._resize = checked_request(ranks)
+        except HpcshardError as error:  # Raised here, it would cost the steps since the last save.
+            self._resize = error
+
+    def wants_vote(self, step: int, folder: RunFolder) -> bool:
+        """Whether this rank has a reason not to take `step`. Call it before every step."""
+        self._reason = None
+        if self._deadline:
+            self._reason = self._status.stop_request(folder.saved_step)
+            if self._deadline.is_near(step, folder.save_seconds):
+                self._reason = "the allocation's time limit is near"
+        if number := self._signals.received:
+            self._reason = f"{signal.Signals(number).name} on rank {self._world.job_rank}"
+        # Every launch takes a step first, so that no sequence of resizes can hold the run up.
+        return self._reason is not None or (self._resize is not None and step > self._first_step)
+
+    def vote(self, step: int, folder: RunFolder) -> Ending | None:
+        """How the launch ends, unless it goes on with `step`."""
+        world = self._world
+        if world.first_rank_with(self.wants_vote(step, folder)) is None:
+            return None
+        if (asker := world.first_rank_with(self._reason is not None)) is not None:
+            return Ending("stopped", step, world.broadcast(self._reason, asker))
+        own, self._resize = self._resize, None
+        request = world.broadcast(own, world.first_rank_with(own is not None) or 0)
+        return world.broadcast(self._judge(request, step) if world.rank == 0 else None)
+
+    def _judge(self, request: ResizeRequest | HpcshardError, step: int) -> Ending | None:
+        try:
+            if isinstance(request, HpcshardError):
+                raise request
+            if self._status.available_hosts().is_change(request):
+                reason = f"it asked to be relaunched on {describe_request(request)}"
+                return Ending("stopped", step, reason, request)
+        except HpcshardError as error:
+            if str(error) != self._last_refusal:
+                self._world.warn(f"the run goes on without a relaunch: {error}")
+            self._last_refusal = str(error)
+        return None
 
 
-def _checked_timeout(seconds: float | None) -> float | None:
+def checked_hang_timeout(seconds: float | None) -> float | None:
+    """The argument of Run, or else the supervisor's."""
     if seconds is not None:
         return positive("hang_timeout", seconds)
     if not (text := os.environ.get(HANG_TIMEOUT_VARIABLE)):
@@ -140,3 +215,23 @@ def _checked_timeout(seconds: float | None) -> float | None:
         return positive(HANG_TIMEOUT_VARIABLE, float(text))
     except ValueError:
         raise HpcshardError(f"{HANG_TIMEOUT_VARIABLE} must be seconds, not {text!r}") from None
+
+
+def _signal_named(name: object) -> signal.Signals:
+    for known, number in signal.Signals.__members__.items():
+        spelled = isinstance(name, str) and name.upper() in (known, known.removeprefix("SIG"))
+        numbered = isinstance(name, int) and not isinstance(name, bool) and name == number
+        if (spelled or numbered) and number.name not in _UNUSABLE:
+            return number
+    raise HpcshardError(
+        f"stop_signals must name signals that a run can catch, such as 'USR1', not {name!r}"
+    )
+
+
+def _let_forked_child_be_terminated() -> None:
+    """multiprocessing ends its workers with TERM, and waits for ever for one that survives it."""
+    if isinstance(getattr(signal.getsignal(signal.SIGTERM), "__self__", None), StopSignals):
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+os.register_at_fork(after_in_child=_let_forked_child_be_terminated)

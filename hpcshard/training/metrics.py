@@ -4,12 +4,13 @@ import itertools
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from hpcshard.checkpoint.files import write_at
 from hpcshard.core.clock import PHASES
 from hpcshard.core.errors import HpcshardError, log
 
@@ -29,17 +30,30 @@ class Tail:
     dropped_seconds: float = 0.0
 
 
-class MetricsFile:
-    """Opening it drops the lines after `step`: the run is about to take those steps again.
+class WarnOnce:
+    """A block whose OSErrors are dropped, and the first one logged: training matters more."""
 
-    Training matters more than its log, so a failed write is a warning.
-    """
+    def __init__(self, describe: Callable[[OSError], str]) -> None:
+        self._describe, self._has_warned = describe, False
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if isinstance(error, OSError) and not self._has_warned:
+            log.warning("hpcshard: %s", self._describe(error))
+            self._has_warned = True
+        return isinstance(error, OSError)
+
+
+class MetricsFile:
+    """A run's metrics file. Opening it drops the lines after `step`, which the run takes again."""
 
     def __init__(self, folder: Path, step: int) -> None:
-        self._path = folder / FILE_NAME
+        self._path = path = folder / FILE_NAME
         self._last: dict[str, Any] = {}
         self._last_start = self._end = 0
-        self._warned = False
+        self._warn_once = WarnOnce(lambda e: f"metrics are being lost: {path}: {e.strerror}")
         self.tail = Tail()
         try:
             if step == 0:
@@ -50,7 +64,7 @@ class MetricsFile:
             raise HpcshardError(f"cannot open {self._path}: {error.strerror}") from None
         if self._last:
             self.write(self._last["step"], {})  # Its newline may be missing.
-        with self._tolerating_failure():
+        with self._warn_once:
             os.ftruncate(self._file, self._end)
 
     def write(self, step: int, values: Mapping[str, Any]) -> None:
@@ -59,21 +73,19 @@ class MetricsFile:
             self._last, self._last_start = {"step": step}, self._end
         self._last.update(values)
         line = memoryview(json.dumps(self._last).encode() + b"\n")
-        with self._tolerating_failure():
-            end = self._last_start + len(line)
-            while line:
-                line = line[os.pwrite(self._file, line, end - len(line)) :]
+        with self._warn_once:
+            end = write_at(self._file, [line], self._last_start)
             if end < self._end:
                 os.ftruncate(self._file, end)
             self._end = end
 
     def sync(self) -> None:
         """Call before a checkpoint, so that a crash cannot leave it ahead of the metrics."""
-        with self._tolerating_failure():
+        with self._warn_once:
             os.fsync(self._file)
 
     def close(self) -> None:
-        with self._tolerating_failure():
+        with self._warn_once:
             os.close(self._file)
 
     def _set_aside_if_foreign(self) -> None:
@@ -96,15 +108,6 @@ class MetricsFile:
                 return
             self.tail.dropped_steps += 1
             self.tail.dropped_seconds += _duration(record)
-
-    @contextmanager
-    def _tolerating_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            if not self._warned:
-                log.warning("hpcshard: metrics are being lost: %s: %s", self._path, error.strerror)
-            self._warned = True
 
 
 def as_json(name: str, value: Any) -> Any:

@@ -1,21 +1,35 @@
 """The training loop's frame: it resumes, counts steps, saves, logs and stops when told to."""
 
+import json
 import os
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from hpcshard.checkpoint.run_folder import RunFolder
+import numpy as np
+import xxhash
+
+from hpcshard.checkpoint.api import save
+from hpcshard.checkpoint.lease import BatchJob
+from hpcshard.checkpoint.run_folder import FLAG_BITS, RunFolder
 from hpcshard.checkpoint.together import agreed_path
+from hpcshard.checkpoint.values import encode
 from hpcshard.core.checks import counted, positive, whole_number
+from hpcshard.core.dtypes import HostArray
 from hpcshard.core.errors import HpcshardError, PlannedExit
 from hpcshard.core.records import STOPPED_EARLY
-from hpcshard.sharding.engine import Trainable, engine_of
-from hpcshard.training.changes import Changes
-from hpcshard.training.control import JobControl
-from hpcshard.training.journal import Journal
+from hpcshard.launch.schedulers import current_scheduler
+from hpcshard.sharding.engine import Engine, Trainable, engine_of
+from hpcshard.sharding.state import WEIGHT
+from hpcshard.training.control import JobControl, StopSignals, checked_hang_timeout, exchange_step
+from hpcshard.training.logger import RunLogger
 from hpcshard.training.sampler import Sampler, settings_of
+from hpcshard.training.status import Ending, RunStatus
 from hpcshard.training.trace import traced_steps
+
+_NEXT_STEP, _WAY_OUT = "the run's next step", "the way out of the run's loop"
+_WANTS_VOTE, _SAVE_IS_OLD = 1 << FLAG_BITS, 2 << FLAG_BITS  # Above the run folder's flags.
 
 
 class Run:
@@ -25,6 +39,8 @@ class Run:
     exception never does. A stop signal or the allocation's deadline saves and exits with 75.
 
     Args:
+        dir: The run's folder, on a file system that all ranks share. It is made if need be.
+        opt: The optimizer or Pipeline whose state is saved and restored.
         sampler: If given, a resume must keep its settings, and every step must use all its
             microbatches.
         save_every: Save after every so many steps.
@@ -68,12 +84,11 @@ class Run:
                     whole_number(name, value)
             if save_minutes is not None:
                 positive("save_minutes", save_minutes)
-            traced = traced_steps(trace)
-            self._control = JobControl(
-                self._dir, self._engine.comms, stop_signals=stop_signals, hang_timeout=hang_timeout
-            )
+            self._traced, self._signals = traced_steps(trace), StopSignals(stop_signals)
+            self._hang_timeout = checked_hang_timeout(hang_timeout)
         others = {"save_minutes": save_minutes, "async_save": async_save}
         self._world.require_same("the run's settings", saving | others)
+        self._scheduler = scheduler = current_scheduler()
         self._folder = RunFolder(
             self._dir,
             self._engine,
@@ -81,10 +96,10 @@ class Run:
             keep_every=keep_every,
             asynchronous=async_save and bool(save_every or save_minutes),
             sampler=settings_of(sampler) if sampler else None,
+            job=BatchJob(scheduler.name, scheduler.job_id, scheduler.restarts),
         )
         self._sampler, self._save_every, self._save_minutes = sampler, save_every, save_minutes
-        self._changes = Changes(opt, self._folder, self._dir)
-        self._journal = Journal(self._dir, self._engine, progress=progress, traced=traced)
+        self._progress = progress
 
         self.extra: dict[str, Any] = {}
         """JSON values and arrays that are saved and restored with the run. Rank 0's is saved."""
@@ -95,23 +110,34 @@ class Run:
     def __enter__(self) -> "Run":
         if self._resources is not None:
             raise HpcshardError("this run is open already")
+        engine, world = self._engine, self._world
         with ExitStack() as resources:
-            resources.callback(self._control.close)
-            self._control.listen()
-            self._clock.lap()  # The journal times the resume from here.
+            resources.callback(self._signals.restore)
+            self._signals.listen()
+            threads = resources.enter_context(ExitStack())  # The watchdog outlasts the files.
+            self._clock.lap()  # The logger times the resume from here.
             restored = self._folder.open()
             resources.callback(self._folder.abandon)
-            if restored is not None:
-                self.extra.update(restored)
-            resources.callback(self._journal.close)
-            self._journal.open(self._sampler)
-            self._control.start(self._engine.steps_taken)
-            self._reached = self._entered_at = self._engine.steps_taken
-            self._changes.note_saved(self._changes.checked_hash(self.extra), hash_weights=True)
+            self.extra.update(restored or {})
+            self._reached = self._entered_at = step = engine.steps_taken
+            timeout = world.broadcast(self._hang_timeout)
+            self._status = status = RunStatus(self._dir, step, world.size, timeout)
+            self._logger = RunLogger(
+                self._dir,
+                engine,
+                self._sampler,
+                status,
+                resources,
+                progress=self._progress,
+                traced=self._traced,
+            )
+            self._control = JobControl(
+                self._dir, world, step, status, self._signals, self._scheduler, threads
+            )
+            self._note_saved(self._checked_extra_hash(), hash_weights=True)
             self._resources = resources.pop_all()
         verb = "starting" if restored is None else "resuming"
-        ranks = counted(self._world.size, "rank")
-        self._journal.say(f"{verb} {self._dir} at step {self._engine.steps_taken} on {ranks}")
+        self._logger.say(f"{verb} {self._dir} at step {step} on {counted(world.size, 'rank')}")
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -119,13 +145,17 @@ class Run:
         with self._resources:
             self._resources = None
             if kind is None:
-                self._end_step(leaving=True)
-                self._finish(None)
+                self._leave_loop()
+                self._finish(Ending("finished", self._engine.steps_taken))
 
     def steps(self, total: int) -> Iterator[int]:
-        """Yield the steps from where the run stands up to `total`. Each needs one `opt.step()`."""
+        """Yield the steps from where the run stands. Each needs one `opt.step()`. Collective.
+
+        Args:
+            total: The number of steps that the run has taken, over all launches, at the loop's end.
+        """
         self._require_open()
-        self._end_step(leaving=True)  # An earlier loop may have ended in a break.
+        self._leave_loop()  # An earlier loop may have ended in a break.
         self._engine.comms.check_same_collective("run.steps()")
         with self._world.failing_together():
             total = whole_number("the number of steps", total, minimum=0)
@@ -133,86 +163,109 @@ class Run:
         return self._steps(total)
 
     def log(self, **values: Any) -> None:
-        """Add values to the metrics of the current step, or else of the last. Rank 0's are kept."""
-        self._require_open()
-        self._journal.add(values)
-        if self._begun is None:
-            self._journal.flush(max(self._engine.steps_taken, self._reached))
+        """Add values to the metrics of the current step, or else of the last. Rank 0's are kept.
 
-    def relaunch(self, ranks: int | Mapping[str, int]) -> None:
-        """Before the next step, save and come back on so many ranks, or on `{host: ranks}`.
-
-        Any one rank may ask. It needs `hpcshard launch`. A request that cannot be met costs a
-        warning, and the run goes on.
+        Args:
+            **values: Numbers, strings, arrays, and lists or dicts of them, by any name but `step`.
         """
         self._require_open()
-        self._control.ask_for_relaunch(ranks)
+        self._logger.add(values)
+        if self._begun is None:
+            self._logger.flush(max(self._engine.steps_taken, self._reached))
+
+    def relaunch(self, ranks: int | Mapping[str, int]) -> None:
+        """Before the next step, save and come back on other ranks. It needs `hpcshard launch`.
+
+        Any one rank may ask. A request that cannot be met costs a warning, and the run goes on.
+
+        Args:
+            ranks: How many to come back on: in all, or as `{host: ranks}`.
+        """
+        self._require_open()
+        self._control.request_resize(ranks)
 
     def _steps(self, total: int) -> Iterator[int]:
+        engine, must_vote = self._engine, True
         self._require_no_rollback(self._reached)
-        if self._engine.steps_taken == 0:
-            self._engine.digest()  # Raises if only some ranks initialized the weights.
-        self._journal.begin_loop(total)
-        while self._engine.steps_taken < total:
+        if engine.steps_taken == 0:
+            engine.digest()  # Raises if only some ranks initialized the weights.
+        self._logger.begin_loop(total)
+        while (step := engine.steps_taken) < total:
             self._require_open()
             with self._clock.reduce:
-                reason = self._control.stop_reason(
-                    self._engine.steps_taken,
-                    saved_step=self._folder.saved_step,
-                    save_seconds=self._folder.save_seconds,
-                )
-            if reason is not None:
-                self._finish(reason)
+                ending = self._control.vote(step, self._folder) if must_vote else None
+            self._control.note_progress(step)
+            if ending:
+                self._finish(ending)
                 raise PlannedExit(STOPPED_EARLY)
-            self._begun = self._engine.steps_taken
-            self._journal.begin_step()
-            yield self._begun
-            self._end_step(leaving=False)
-            with self._clock.reduce:
-                self._folder.poll()
-                if self._engine.steps_taken == self._entered_at + 1:
-                    # Now, and not first at a save that is hours away.
-                    self._changes.checked_hash(self.extra)
-                is_due = self._engine.steps_taken < total and self._save_is_due()
-            if is_due:
-                self._save(wait=False)
-        self._journal.end_loop()
+            self._begun = step
+            self._logger.begin_step()
+            yield step
+            must_vote = self._after_step(total)
+        self._logger.end_loop()
         self._save_changes()  # Now, since whatever follows the loop may take long, or fail.
 
-    def _end_step(self, *, leaving: bool) -> None:
-        """Check and log the step that the body took, if any."""
-        begun, self._begun = self._begun, None
-        taken = 0 if begun is None else self._engine.steps_taken - begun
-        if begun is not None:
-            if not leaving:
-                self._require_no_rollback(begun)
-            if taken == 1:
-                self._reached = self._engine.steps_taken
-                self._check_microbatches()
-            elif taken <= 0 and leaving:
-                self._engine.leave_step()
-            else:
-                raise HpcshardError(
-                    f"the loop called opt.step() {taken} times in step {begun}, but must call it "
-                    "once. Accumulate all of a step's microbatches, then step"
-                )
-        with self._clock.reduce:  # Here the others wait for a rank that is slow after its step.
-            self._engine.comms.check_same_collective(
-                "the way out of the run's loop" if leaving else "the run's next step"
-            )
-        if taken == 1:
-            self._journal.end_step()
-        if leaving:
-            self._journal.flush(max(self._engine.steps_taken, self._reached))
-            self._journal.end_loop()
+    def _after_step(self, total: int) -> bool:
+        """Log the step and save if that is due. Returns whether the ranks must vote on a stop.
 
-    def _save_is_due(self) -> bool:
-        if self._save_every and self._engine.steps_taken % self._save_every == 0:
+        A step with no save and no reason to stop takes one collective, that of `_log_step`.
+        """
+        has_stepped, step = self._check_step(leaving=False), self._engine.steps_taken
+        is_first = step == self._entered_at + 1
+        if is_first or step >= total or not has_stepped:
+            # The wait for other ranks counts in the next step, but that may not come, and should
+            # not hold the warm-up.
+            with self._clock.reduce:
+                self._engine.comms.check_same_collective(_NEXT_STEP)
+        if not has_stepped:  # The loop's body went on to another loop, which has logged the step.
             return True
-        minutes = self._save_minutes
-        return minutes is not None and self._changes.are_older_than(60 * minutes)
+        flags = self._folder.flags() | _WANTS_VOTE * self._control.wants_vote(step, self._folder)
+        if self._save_minutes and self._world.rank == 0:  # One clock decides.
+            flags |= _SAVE_IS_OLD * (time.monotonic() - self._saved_at >= 60 * self._save_minutes)
+        flags = self._log_step(_NEXT_STEP, flags)
+        with self._clock.reduce:
+            self._folder.poll(flags)
+            if is_first:  # Now, and not first at a save that is hours away.
+                self._checked_extra_hash()
+        is_due = flags & _SAVE_IS_OLD or (self._save_every and step % self._save_every == 0)
+        if is_due and step < total:
+            self._save(wait=False)
+        return bool(flags & _WANTS_VOTE or is_due or is_first)  # A stop may have come meanwhile.
 
-    def _check_microbatches(self) -> None:
+    def _leave_loop(self) -> None:
+        has_stepped = self._check_step(leaving=True)
+        with self._clock.reduce:
+            self._engine.comms.check_same_collective(_WAY_OUT)
+        if has_stepped:
+            self._log_step(_WAY_OUT, 0)
+        self._logger.flush(max(self._engine.steps_taken, self._reached))
+        self._logger.end_loop()
+
+    def _log_step(self, call: str, flags: int) -> int:
+        """Returns the OR of all ranks' `flags`."""
+        seconds = self._logger.lap()
+        with self._clock.reduce:  # Here the others wait for a rank that is slow after its step.
+            means, flags = exchange_step(self._engine.comms, call, seconds, flags)
+        self._logger.end_step(seconds, means)
+        return flags
+
+    def _check_step(self, *, leaving: bool) -> bool:
+        """Whether the loop's body has taken a step. Raises unless it was one whole step."""
+        begun, self._begun = self._begun, None
+        if begun is None:
+            return False
+        if not leaving:
+            self._require_no_rollback(begun)
+        taken = self._engine.steps_taken - begun
+        if taken <= 0 and leaving:
+            self._engine.leave_step()
+            return False
+        if taken != 1:
+            raise HpcshardError(
+                f"the loop called opt.step() {taken} times in step {begun}, but must call it "
+                "once. Accumulate all of a step's microbatches, then step"
+            )
+        self._reached = self._engine.steps_taken
         made = self._engine.last_microbatches
         if self._sampler and self._sampler._count not in made:
             raise HpcshardError(
@@ -220,33 +273,59 @@ class Run:
                 f"but the sampler deals {self._sampler._count}. Accumulate once for each item of "
                 "sampler.at(step); to skip one, give it a weight of 0"
             )
+        return True
 
     def _save(self, *, wait: bool) -> None:
         with self._clock.checkpoint:
-            self._journal.sync()
-            extra_hash = self._changes.checked_hash(self.extra)
+            self._logger.sync()
+            extra_hash = self._checked_extra_hash()
             self._folder.save(self.extra, wait=wait)
             # Hashing the weights would lengthen the pause that a background save is there to avoid.
-            self._changes.note_saved(extra_hash, hash_weights=wait)
+            self._note_saved(extra_hash, hash_weights=wait)
+
+    def _note_saved(self, extra_hash: bytes, *, hash_weights: bool) -> None:
+        """Weights that were not hashed count as edited."""
+        self._saved_hashes = extra_hash, _weights_hash(self._engine) if hash_weights else None
+        self._saved_at = time.monotonic()
 
     def _save_changes(self, *, edits_possible: bool = True) -> None:
-        if (
-            self._engine.steps_taken < self._reached
-        ):  # An older checkpoint was loaded, to evaluate it.
+        """Save if the run holds anything that its last save does not: steps, or a user's edits."""
+        step = self._engine.steps_taken
+        if step < self._reached:  # An older checkpoint was loaded, to evaluate it.
             return
         with self._clock.checkpoint:
-            if self._changes.exist(self.extra, edits_possible=edits_possible):
+            if self._folder.saved_step != step or (edits_possible and self._was_edited()):
                 self._save(wait=True)
 
-    def _finish(self, reason: str | None) -> None:
-        self._journal.end_loop()
-        self._save_changes(edits_possible=reason is None)
+    def _was_edited(self) -> bool:
+        hashes = self._checked_extra_hash(), _weights_hash(self._engine)
+        return self._world.first_rank_with(hashes != self._saved_hashes) is not None
+
+    def _checked_extra_hash(self) -> bytes:
+        """If `extra` cannot be saved, this saves the training so far without it, and raises."""
+        try:
+            with self._world.failing_together():
+                return _extra_hash(self.extra if self._world.rank == 0 else {})
+        except HpcshardError as error:
+            if self._engine.steps_taken in (0, self._folder.saved_step):
+                raise
+            rescue = self._dir / f"without-extra-{self._engine.steps_taken}"
+            save(rescue, self._opt)
+            raise HpcshardError(f"{error}. All but run.extra was saved in {rescue}") from None
+
+    def _finish(self, ending: Ending) -> None:
+        is_early = ending.state == "stopped"
+        self._logger.end_loop()
+        self._save_changes(edits_possible=not is_early)
         with self._clock.checkpoint:
             self._folder.close()
-        self._journal.finish(reason)
-        if reason is not None:
-            self._journal.say(f"saved step {self._engine.steps_taken} and stopped: {reason}")
-        self._control.finish(self._engine.steps_taken, reason)
+        self._control.note_progress(ending.step)
+        self._logger.note_slowest()
+        self._status.end(ending)
+        if is_early:
+            self._logger.say(f"saved step {ending.step} and stopped: {ending.reason}")
+            self._signals.ignore_until_exit()
+        self._world.barrier()  # Once a rank has exited, the launcher may kill rank 0.
 
     def _require_no_rollback(self, reached: int) -> None:
         if self._engine.steps_taken < reached:
@@ -259,3 +338,22 @@ class Run:
     def _require_open(self) -> None:
         if self._resources is None:
             raise HpcshardError("use the run inside its block: `with hpcshard.Run(...) as run:`")
+
+
+def _extra_hash(extra: Any) -> bytes:
+    """Raises if a run could not save and restore `extra`."""
+
+    def describe(array: HostArray) -> str:
+        return f"{array.dtype} {array.shape} {xxhash.xxh3_128_hexdigest(array.tobytes())}"
+
+    if not isinstance(extra, dict):
+        raise HpcshardError(f"run.extra must stay a dict, but is a {type(extra).__name__}")
+    return xxhash.xxh3_128_digest(json.dumps(encode("run.extra", extra, describe)).encode())
+
+
+def _weights_hash(engine: Engine) -> bytes:
+    """Of the slices that this rank would write."""
+    hasher = xxhash.xxh3_128()
+    for bucket in engine.layout.stored_buckets:
+        hasher.update(engine.read(bucket, WEIGHT).view(np.uint8).data)
+    return hasher.digest()

@@ -1,12 +1,18 @@
 """Deals samples to microbatches, and microbatches to ranks, with no state but the step."""
 
 import numpy as np
+import xxhash
 
 from hpcshard.comm.mesh import Mesh, comms_of
 from hpcshard.core.checks import whole_number
+from hpcshard.core.dtypes import HostArray
 from hpcshard.core.errors import HpcshardError
 from hpcshard.sharding.assignment import Assignment, Microbatch
-from hpcshard.training.shuffle import MAX_SAMPLES, shuffled
+
+MAX_SAMPLES = 1 << 62
+
+_ROUNDS = 8
+_FEWEST_HALF_BITS = 3  # A Feistel network on narrower halves favours some permutations.
 
 
 class Sampler:
@@ -14,6 +20,13 @@ class Sampler:
 
     Epochs follow each other without a gap, so every step has a full batch and every sample comes
     once per epoch. A step's last microbatch is short if `microbatch` does not divide `batch`.
+
+    Args:
+        n: The number of samples in the data set.
+        mesh: The mesh over whose replicas the microbatches are dealt.
+        batch: The samples of one step, over all ranks.
+        microbatch: The samples of one forward and backward pass.
+        seed: Decides the order of the samples, and each microbatch's `rng`.
     """
 
     def __init__(self, n: int, mesh: Mesh, *, batch: int, microbatch: int, seed: int = 0) -> None:
@@ -43,7 +56,11 @@ class Sampler:
             )
 
     def at(self, step: int) -> list[Microbatch]:
-        """This rank's microbatches of a step, each with `.indices` and `.rng`. Possibly none."""
+        """This rank's microbatches of a step, each with `.indices` and `.rng`. Possibly none.
+
+        Args:
+            step: The step's number, counted from 0.
+        """
         step = whole_number("step", step, minimum=0)
         numbers = self._numbers
         if not numbers:
@@ -62,3 +79,38 @@ class Sampler:
 def settings_of(sampler: Sampler) -> dict[str, int]:
     """What the samples of a step depend on, and so what a resume must keep."""
     return {name: getattr(sampler, f"_{name}") for name in ("n", "batch", "microbatch", "seed")}
+
+
+def shuffled(places: HostArray, epochs: HostArray, n: int, seed: int) -> HostArray:
+    """The sample at each place of each epoch's permutation of range(n). It must never change.
+
+    The permutation is evaluated only where it is needed, so a data set of billions takes no memory.
+    It does not depend on NumPy's generators, whose streams may change between releases.
+    """
+    half_bits = max(((n - 1).bit_length() + 1) // 2, _FEWEST_HALF_BITS)
+    seed_key = np.uint64(xxhash.xxh64_intdigest(str(seed).encode()))
+    keys = _mix(_mix(epochs.astype(np.uint64)) ^ seed_key)
+    values = places.astype(np.uint64)
+    # The network permutes a power of four. Applying it again until the value is below n
+    # permutes range(n).
+    pending = np.arange(values.size)
+    while pending.size:
+        values[pending] = _feistel(values[pending], keys[pending], half_bits)
+        pending = pending[values[pending] >= np.uint64(n)]
+    return values.astype(np.int64)
+
+
+def _feistel(values: HostArray, keys: HostArray, half_bits: int) -> HostArray:
+    shift, mask = np.uint64(half_bits), np.uint64((1 << half_bits) - 1)
+    left, right = values >> shift, values & mask
+    for number in range(_ROUNDS):
+        left, right = right, left ^ (_mix((right | np.uint64(number << 32)) ^ keys) & mask)
+    joined: HostArray = (left << shift) | right
+    return joined
+
+
+def _mix(values: HostArray) -> HostArray:
+    """SplitMix64's output function: every input bit affects every output bit."""
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        values = (values ^ (values >> np.uint64(shift))) * np.uint64(factor)
+    return values

@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from hpcshard.checkpoint.files import write_at
 from hpcshard.core.clock import PHASES, Clock
 from hpcshard.core.errors import HpcshardError, log
 from hpcshard.training.metrics import lines_backwards
@@ -34,7 +35,7 @@ def traced_steps(trace: object) -> range:
 
 
 class Trace:
-    """Adds to what earlier launches wrote. A failed write is a warning, and ends the trace."""
+    """A rank's trace file, added to by each launch. A failed write is a warning, and ends it."""
 
     def __init__(self, run: Path, rank: int, clock: Clock, steps: range) -> None:
         self._path = run / FOLDER_NAME / f"rank-{rank}.json"
@@ -118,18 +119,15 @@ class Trace:
     def _append(self, file: int) -> None:
         lead = b",\n" if self._end else _OPENING + b"\n"
         text = memoryview(lead + ",\n".join(self._events).encode() + _CLOSING)
-        end = self._end + len(text)
         try:
-            while text:
-                text = text[os.pwrite(file, text, end - len(text)) :]
+            self._end = write_at(file, [text], self._end) - len(_CLOSING)
         except OSError:
             self._cut(file)
             raise
-        self._end = end - len(_CLOSING)
 
     def _cut(self, file: int) -> None:
         """Close the array after its last whole event."""
-        os.ftruncate(file, self._end and self._end + os.pwrite(file, _CLOSING, self._end))
+        os.ftruncate(file, self._end and write_at(file, [memoryview(_CLOSING)], self._end))
 
     def _open(self) -> int:
         self._path.parent.mkdir(exist_ok=True)

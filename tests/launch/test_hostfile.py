@@ -3,9 +3,9 @@ from pathlib import Path
 import pytest
 
 from hpcshard import HpcshardError
-from hpcshard.launch import site
-from hpcshard.launch.hostfile import MOST_BYTES, parse_hostfile, read_hostfile
 from hpcshard.launch.placement import Host
+from hpcshard.launch.schedulers import hostfile as module
+from hpcshard.launch.schedulers.hostfile import MOST_BYTES, Hostfile, parse_hostfile, read_hostfile
 
 CLEAN = "b slots=2\na\n"
 
@@ -57,7 +57,7 @@ class Clock:
 
     def __init__(self):
         self.now = 0.0
-        self.time, self.strftime = site.time.time, site.time.strftime
+        self.time = module.time.time
 
     def monotonic(self):
         return self.now
@@ -68,8 +68,8 @@ class Clock:
 
 @pytest.fixture
 def clock(monkeypatch):
-    monkeypatch.setattr(site, "time", Clock())
-    return site.time
+    monkeypatch.setattr(module, "time", Clock())
+    return module.time
 
 
 def changes_within(seconds, hostfile, clock):
@@ -83,7 +83,7 @@ def changes_within(seconds, hostfile, clock):
 def test_an_edit_counts_once_it_has_settled(tmp_path, clock):
     path = tmp_path / "hosts"
     path.write_text("a\nb\n")
-    hostfile = site.Hostfile(path, 1, settle=100)
+    hostfile = Hostfile(path, 1, settle=100)
     for draft in ("", "c", "c\nb:", "c\nb:1", "c\nb:12\n"):
         path.write_text(draft)
         assert changes_within(90, hostfile, clock) == 0
@@ -97,14 +97,14 @@ def test_a_file_that_is_being_written_at_the_start_is_waited_for(tmp_path, clock
     path.write_text("a slo")
     sleep = clock.sleep
     clock.sleep = lambda seconds: (sleep(seconds), path.write_text("a slots=2"))
-    assert site.Hostfile(path, 1, settle=100).hosts() == [Host("a", 2)]
+    assert Hostfile(path, 1, settle=100).hosts() == [Host("a", 2)]
 
 
 @pytest.mark.parametrize("spoil", [Path.unlink, lambda path: path.write_text("a slo")])
 def test_a_spoilt_file_is_reported_once_and_changes_nothing(tmp_path, clock, capsys, spoil):
     path = tmp_path / "hosts"
     path.write_text("a\n")
-    hostfile = site.Hostfile(path, 1, settle=3)
+    hostfile = Hostfile(path, 1, settle=3)
     spoil(path)
     assert changes_within(20, hostfile, clock) == 0
     assert hostfile.hosts() == [Host("a", 1)]

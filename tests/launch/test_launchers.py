@@ -4,11 +4,10 @@ import sys
 import pytest
 
 from hpcshard import HpcshardError
-from hpcshard.launch import allocation, slurm
-from hpcshard.launch.launchers import fitting_plugin
+from hpcshard.launch.launchers import fitting_plugin, unreachable
 from hpcshard.launch.placement import Host
-from hpcshard.launch.probe import unreachable
 from hpcshard.launch.process import telling_part
+from hpcshard.launch.schedulers import slurm
 
 ALL_PLUGINS = "MPI plugin types are...\n\tpmix\n\tnone\n\tcray_shasta\n\tpmi2\n"
 OLD_PLUGINS = "srun: MPI types are...\nsrun: none\nsrun: pmi2\n"
@@ -55,16 +54,19 @@ def test_a_dropped_requeue_is_repeated_unless_the_job_was_cancelled(monkeypatch,
         if verb == "requeue":
             requeues.append(words)
             if len(requeues) == 1:
-                raise slurm.SlurmError("Socket timed out")
+                raise slurm.SchedulerError("Socket timed out")
         if words == ("job", "7"):
             return f"JobId=7 \n JobState={state if requeues else 'RUNNING'} Requeue=1 BatchFlag=1"
         return "n1"
 
     monkeypatch.setattr(slurm, "ask", scontrol)
-    monkeypatch.setattr(allocation, "_RETRY_SECONDS", (0, 0, 0))
+    monkeypatch.setattr(slurm, "_RETRY_SECONDS", (0, 0, 0))
     monkeypatch.setenv("SLURM_JOB_NODELIST", "n1")
-    with contextlib.nullcontext() if state == "RUNNING" else pytest.raises(slurm.SlurmError):
-        allocation.Allocation("7", None).requeue()
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    scheduler = slurm.Slurm()
+    scheduler.connect(None)
+    with contextlib.nullcontext() if state == "RUNNING" else pytest.raises(slurm.SchedulerError):
+        scheduler.requeue()
     assert requeues == [("7",)] * requests
 
 

@@ -11,10 +11,9 @@ from unittest import mock
 import pytest
 
 import hpcshard as hs
-from hpcshard.core.records import Mailbox, Status
-from hpcshard.launch.ledger import Ledger
-from hpcshard.launch.placement import Host, RankRange
-from hpcshard.launch.wishes import Offer, place
+from hpcshard.core.records import Mailbox, Status, write_record
+from hpcshard.launch.placement import AvailableHosts, Host, RankRange, place
+from hpcshard.launch.state import RestartState
 from support import jobs, toy_job
 
 HOSTS = [Host("a", 2), Host("b", 4)]
@@ -26,18 +25,18 @@ import os, pathlib, sys
 from hpcshard.core.records import Mailbox, Status
 folder = pathlib.Path(os.environ["HPCSHARD_MAILBOX"])
 if folder.name == "1":
-    Mailbox(folder).post(Status("stopped", "run", 0, 5, wish=1))
+    Mailbox(folder).post(Status("stopped", "run", 0, 5, resize=1))
 sys.exit({"1": 75, "2": 1, "3": 0}[folder.name])
 """
 
 
-def wishing(folder, wishes, *, supervised=True, hasty=0):
-    """The exit status, the step reached and the warnings, of a run in which rank 1 wishes."""
+def resizing(folder, resizes, *, supervised=True, quick=0):
+    """The exit status, the step reached and the warnings, of a run in which rank 1 asks."""
     mesh, opt = toy_job.build()
     mailbox = Mailbox(folder / "mailbox")
     if mesh.rank == 0:
         mailbox.create()
-        Offer(HOSTS, [Host("a", 2)], RANKS, hasty).write(mailbox)
+        write_record(mailbox.available_hosts, AvailableHosts(HOSTS, [Host("a", 2)], RANKS, quick))
     handlers = {number: signal.getsignal(number) for number in (signal.SIGUSR1, signal.SIGTERM)}
     status = 0
     with (
@@ -46,11 +45,11 @@ def wishing(folder, wishes, *, supervised=True, hasty=0):
     ):
         try:
             with hs.Run(folder / "run", opt, progress=False) as run:
-                if "start" in wishes:
-                    run.relaunch(wishes["start"])
+                if "start" in resizes:
+                    run.relaunch(resizes["start"])
                 for step in run.steps(4):
-                    if mesh.rank == 1 and step in wishes:
-                        run.relaunch(wishes[step])
+                    if mesh.rank == 1 and step in resizes:
+                        run.relaunch(resizes[step])
                     toy_job.take_step(mesh, opt, step)
         except SystemExit as stop:
             status = stop.code
@@ -60,23 +59,25 @@ def wishing(folder, wishes, *, supervised=True, hasty=0):
 
 
 @pytest.mark.parametrize(
-    ("wishes", "step"), [({1: 4}, 2), ({1: {"a": 0, "b": 2}}, 2), ({"start": 4}, 1)]
+    ("resizes", "step"), [({1: 4}, 2), ({1: {"a": 0, "b": 2}}, 2), ({"start": 4}, 1)]
 )
-def test_a_wish_saves_after_at_least_one_step_and_is_written_down(ranks, tmp_path, wishes, step):
-    assert ranks(2, wishing, tmp_path, wishes) == [(75, step, [])] * 2
-    (wish,) = wishes.values()
-    assert Mailbox(tmp_path / "mailbox").status().wish == wish
-    assert json.loads((tmp_path / "run/stop.json").read_text())["relaunch"] == wish
+def test_a_request_saves_after_at_least_one_step_and_is_written_down(
+    ranks, tmp_path, resizes, step
+):
+    assert ranks(2, resizing, tmp_path, resizes) == [(75, step, [])] * 2
+    (resize,) = resizes.values()
+    assert Mailbox(tmp_path / "mailbox").status().resize == resize
+    assert json.loads((tmp_path / "run/stop.json").read_text())["relaunch"] == resize
     assert [int(path.name[5:]) for path in tmp_path.glob("run/step-*")] == [step]
 
 
-@pytest.mark.parametrize("wishes", [{"start": 2, 0: 2, 1: {"a": 2}}, {3: 4}])
-def test_wishing_for_what_it_has_or_in_the_last_step_changes_nothing(ranks, tmp_path, wishes):
-    assert ranks(2, wishing, tmp_path, wishes) == [(0, 4, [])] * 2
+@pytest.mark.parametrize("resizes", [{"start": 2, 0: 2, 1: {"a": 2}}, {3: 4}])
+def test_asking_for_what_it_has_or_in_the_last_step_changes_nothing(ranks, tmp_path, resizes):
+    assert ranks(2, resizing, tmp_path, resizes) == [(0, 4, [])] * 2
 
 
 @pytest.mark.parametrize(
-    ("wish", "options", "message"),
+    ("resize", "options", "message"),
     [
         (8, {}, "the hosts have 6 slots, not 8"),
         (6, {}, "--np 2:4 rules out 6 ranks"),
@@ -86,25 +87,25 @@ def test_wishing_for_what_it_has_or_in_the_last_step_changes_nothing(ranks, tmp_
         ({}, {}, "rules out 0 ranks"),
         ("4", {}, "must be a whole number of at least 1, not '4'"),
         (4, {"supervised": False}, "only a job that `hpcshard launch` started"),
-        (4, {"hasty": 3}, "looks like a loop"),
+        (4, {"quick": 3}, "looks like a loop"),
     ],
 )
-def test_a_refusal_costs_one_warning(ranks, tmp_path, wish, options, message):
-    first, second = ranks(2, lambda: wishing(tmp_path, dict.fromkeys(range(4), wish), **options))
+def test_a_refusal_costs_one_warning(ranks, tmp_path, resize, options, message):
+    first, second = ranks(2, lambda: resizing(tmp_path, dict.fromkeys(range(4), resize), **options))
     status, step, (warning,) = first
     assert (status, step) == (0, 4) and message in warning
     assert second == (0, 4, [])
 
 
-def test_only_wishes_in_a_row_after_one_step_are_hasty():
-    ledger, step, counts = Ledger(threads=1), 0, []
+def test_only_requests_in_a_row_after_one_step_are_quick():
+    state, step, counts = RestartState(threads=1), 0, []
     for steps in (1, 1, 2, 1):
-        ledger.note(Status("stopped", "run", step, step := step + steps, wish=2))
-        counts.append(ledger.hasty_wishes)
+        state.note(Status("stopped", "run", step, step := step + steps, resize=2))
+        counts.append(state.quick_resizes)
     assert counts == [1, 2, 0, 1]
 
 
-def test_a_wish_gives_way_while_the_hosts_cannot_meet_it():
+def test_a_request_gives_way_while_the_hosts_cannot_meet_it():
     assert place({"b": 2}, RANKS, HOSTS) == [Host("b", 2)]
     assert place({"b": 2}, RANKS, HOSTS[:1]) == place(4, RANKS, HOSTS[:1]) == HOSTS[:1]
 
@@ -117,8 +118,8 @@ def test_a_script_that_alternates_at_every_step_finishes_with_its_bits(launch, r
         return f"weights {opt.digest()}"
 
     (tmp_path / "hosts").write_text("localhost:2\n")
-    wishes = json.dumps({step: 1 + step % 2 for step in range(8)})
-    command = (*jobs.TOY, "--steps=8", "--relaunch", wishes)
+    resizes = json.dumps({step: 1 + step % 2 for step in range(8)})
+    command = (*jobs.TOY, "--steps=8", "--relaunch", resizes)
     job = launch("--hostfile=hosts", "--settle=0", "--max-restarts=0", "--", *command)
     expected = ranks(2, uninterrupted)[0]
     assert "looks like a loop" in job.ends_with(0)
@@ -126,7 +127,7 @@ def test_a_script_that_alternates_at_every_step_finishes_with_its_bits(launch, r
     assert job.digest() == expected
 
 
-def test_a_wish_under_which_the_job_fails_is_dropped(launch, tmp_path):
+def test_a_request_under_which_the_job_fails_is_dropped(launch, tmp_path):
     (tmp_path / "hosts").write_text("localhost:2\n")
     job = launch("--hostfile=hosts", "--settle=0", "--", sys.executable, "-c", MISFIT)
     output = job.ends_with(0)

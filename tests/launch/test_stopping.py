@@ -1,5 +1,6 @@
 """Why and when a Run stops by itself."""
 
+import itertools
 import json
 import multiprocessing
 import os
@@ -11,8 +12,9 @@ import pytest
 
 import hpcshard as hs
 from hpcshard.core.records import Mailbox
-from hpcshard.training import deadline
-from hpcshard.training.stop_signals import StopSignals
+from hpcshard.launch.schedulers import current_scheduler
+from hpcshard.training import control
+from hpcshard.training.control import StopSignals
 from support import toy_job
 
 SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM)
@@ -86,7 +88,7 @@ def test_the_supervisors_request_stops_the_run(ranks, tmp_path):
 def test_a_mailbox_out_of_reach_costs_one_warning(ranks, tmp_path):
     def attempt():
         env = {"HPCSHARD_MAILBOX": str(tmp_path / "on another node")}
-        with mock.patch("hpcshard.training.reporter.log") as log:
+        with mock.patch("hpcshard.training.metrics.log") as log:
             return train(tmp_path / "run", lambda *_: None, env)[:2], log.warning.call_count
 
     assert ranks(2, attempt) == [((0, 5), 1), ((0, 5), 0)]
@@ -106,11 +108,12 @@ def test_the_margin_follows_step_and_save_times(
     monkeypatch, first_step, step, save, least_left, most_left
 ):
     now, end = 0, 36_000
-    monkeypatch.setattr(deadline, "time", mock.Mock(time=lambda: now, monotonic=lambda: now))
+    monkeypatch.setattr(control, "time", mock.Mock(time=lambda: now, monotonic=lambda: now))
     monkeypatch.delenv("SLURM_JOB_ID", raising=False)
     monkeypatch.setenv("SLURM_JOB_END_TIME", str(end))
-    limit = deadline.Deadline()
-    while now < end and not limit.is_near(save):
+    limit = control.Deadline(current_scheduler())
+    numbers = itertools.count()
+    while now < end and not limit.is_near(next(numbers), save):
         now += step if now else first_step
     assert least_left <= end - now <= most_left
 

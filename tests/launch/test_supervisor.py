@@ -14,8 +14,8 @@ import hpcshard as hs
 from hpcshard.cli.main import main
 from hpcshard.core.records import Mailbox
 from hpcshard.launch.attempt import Attempt
-from hpcshard.launch.ledger import Ledger
 from hpcshard.launch.process import LauncherProcess
+from hpcshard.launch.state import RestartState
 from support import jobs, launcher, toy_job
 
 # Reports a checkpoint at the step that its first argument gives for this launch, and fails.
@@ -125,9 +125,9 @@ def test_saving_the_same_step_again_is_no_progress(launch):
 
 
 def test_pauses_double_up_to_a_minute_while_there_is_no_progress():
-    pauses = [Ledger(1, restarts=restarts, stalls=2).pause for restarts in (2, 3, 4, 9, 5000)]
+    pauses = [RestartState(1, restarts=restarts, stalls=2).pause for restarts in (2, 3, 4, 9, 5000)]
     assert pauses == [2, 4, 8, 60, 60]
-    assert Ledger(1, restarts=9, stalls=1).pause == 0
+    assert RestartState(1, restarts=9, stalls=1).pause == 0
 
 
 def test_a_missing_script_is_not_retried(launch):

@@ -10,13 +10,13 @@ from hpcshard.core import clock
 from hpcshard.core.records import HUNG, Mailbox, Status
 from hpcshard.launch import attempt
 from hpcshard.launch.process import LauncherProcess
-from hpcshard.training.hang_report import Sighting, stacks, verdict
+from hpcshard.training.watchdog import StackDump, stacks, who_is_behind
 from support import jobs, launcher, toy_job
 
 HOSTS = ["a", "a", "b", "b", "c"]
-WAITING = Sighting("", 7, True, "  in step\n", "")
-LOADING = Sighting("", 7, False, "  in load_data\n", "")
-IN_BARRIER = Sighting("", 7, False, "  in barrier\n", "")
+WAITING = StackDump("", 7, True, "  in step\n", "")
+LOADING = StackDump("", 7, False, "  in load_data\n", "")
+IN_BARRIER = StackDump("", 7, False, "  in barrier\n", "")
 
 
 @pytest.mark.parametrize(
@@ -30,13 +30,15 @@ IN_BARRIER = Sighting("", 7, False, "  in barrier\n", "")
     ],
 )
 def test_the_ranks_that_are_behind_are_named(seen, expected):
-    assert verdict({rank: it for rank, it in enumerate(seen) if it}, HOSTS).startswith(expected)
+    assert who_is_behind({rank: it for rank, it in enumerate(seen) if it}, HOSTS).startswith(
+        expected
+    )
 
 
 def test_equal_stacks_are_shown_once():
-    sightings = dict.fromkeys(range(4096), WAITING) | {9: LOADING}
+    dumps = dict.fromkeys(range(4096), WAITING) | {9: LOADING}
     expected = "rank 9, in step 7:\n  in load_data\nranks 0-8, 10-4095, in step 7:\n  in step\n"
-    assert stacks(sightings) == expected
+    assert stacks(dumps) == expected
 
 
 @pytest.mark.parametrize(
@@ -91,8 +93,8 @@ time.sleep(600 * (folder.name == "2"))
 sys.exit(75 * (folder.name == "1"))
 """
     supervisor = (
-        "import sys; from hpcshard.cli.main import main; from hpcshard.launch import ledger;"
-        "ledger._COLD_START_SECONDS = 0; sys.exit(main())"
+        "import sys; from hpcshard.cli.main import main; from hpcshard.launch import state;"
+        "state._COLD_START_SECONDS = 0; sys.exit(main())"
     )
     command = ("launch", "--hang-timeout=0.1", "--", sys.executable, "-c", script)
     log = mpiexec(None, "-c", supervisor, *command, cwd=tmp_path).stderr

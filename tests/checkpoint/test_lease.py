@@ -12,17 +12,18 @@ from pathlib import Path
 import pytest
 
 import hpcshard as hs
-from hpcshard.checkpoint import claim
-from hpcshard.checkpoint.claim import Claim
+from hpcshard.checkpoint import lease
+from hpcshard.checkpoint.lease import BatchJob, RunLease
+from hpcshard.launch.schedulers import current_scheduler
 from support import launcher, problem
 from support.checkpoints import error_of, names_in, run_folder
 from support.waiting import wait_for
 
 HOLDER = """
 import pathlib, sys, time
-from hpcshard.checkpoint import claim
-claim.BEAT_SECONDS = 0.01
-held = claim.Claim(pathlib.Path(sys.argv[1]))
+from hpcshard.checkpoint import lease
+lease.BEAT_SECONDS = 0.01
+held = lease.RunLease(pathlib.Path(sys.argv[1]), lease.BatchJob("Slurm", "7", 0))
 print("held", flush=True)
 while not held.is_lost:
     time.sleep(0.01)
@@ -30,16 +31,21 @@ held.release()
 """
 
 
+def take(run):
+    scheduler = current_scheduler()
+    return RunLease(run, BatchJob(scheduler.name, scheduler.job_id, scheduler.restarts))
+
+
 @pytest.fixture(autouse=True)
 def quick_beats_and_endless_patience(monkeypatch):
     """So a claim is taken only on proof, unless a test shortens STALE_SECONDS."""
-    monkeypatch.setattr(claim, "BEAT_SECONDS", 0.01)
-    monkeypatch.setattr(claim, "STALE_SECONDS", 1e6)
+    monkeypatch.setattr(lease, "BEAT_SECONDS", 0.01)
+    monkeypatch.setattr(lease, "STALE_SECONDS", 1e6)
 
 
 @pytest.fixture
 def holder(tmp_path):
-    place = {"SLURM_JOB_ID": "7", "SLURM_RESTART_COUNT": "0", "HPCSHARD_MAILBOX": "/jobs/7/1"}
+    place = {"HPCSHARD_MAILBOX": "/jobs/7/1"}
     with launcher.start(None, "-c", HOLDER, tmp_path, env=place, stdout=subprocess.PIPE) as process:
         assert process.stdout.readline() == "held\n"
         yield process
@@ -48,18 +54,18 @@ def holder(tmp_path):
 
 @pytest.fixture
 def on_another_node(monkeypatch):
-    here = claim._this_process
-    monkeypatch.setattr(claim, "_this_process", lambda: here() | {"machine": "another"})
+    here = lease._this_process
+    monkeypatch.setattr(lease, "_this_process", lambda job: here(job) | {"machine": "another"})
 
 
 def test_a_live_holder_is_named_and_a_killed_one_is_replaced_at_once(tmp_path, holder, monkeypatch):
-    assert f"live job (process {holder.pid} on " in error_of(Claim, tmp_path)
+    assert f"live job (process {holder.pid} on " in error_of(take, tmp_path)
     holder.send_signal(signal.SIGSTOP)
     with monkeypatch.context() as patch:
-        patch.setattr(claim, "STALE_SECONDS", 0.05)
-        assert "Slurm job 7" in error_of(Claim, tmp_path)
+        patch.setattr(lease, "STALE_SECONDS", 0.05)
+        assert "Slurm job 7" in error_of(take, tmp_path)
     holder.kill()  # And not reaped: a zombie is dead too.
-    Claim(tmp_path).release()
+    take(tmp_path).release()
     assert names_in(tmp_path) == []
 
 
@@ -67,11 +73,11 @@ def test_from_another_node_the_heartbeat_decides(tmp_path, holder, on_another_no
     monkeypatch.setenv("SLURM_JOB_ID", "7")  # As for two sruns in one allocation.
     monkeypatch.setenv("SLURM_RESTART_COUNT", "0")
     monkeypatch.setenv("HPCSHARD_MAILBOX", "/jobs/8/2")
-    assert "in use by a live job" in error_of(Claim, tmp_path)
+    assert "in use by a live job" in error_of(take, tmp_path)
     holder.send_signal(signal.SIGSTOP)
     os.waitid(os.P_PID, holder.pid, os.WSTOPPED)
-    monkeypatch.setattr(claim, "STALE_SECONDS", 0.2)
-    mine = Claim(tmp_path)
+    monkeypatch.setattr(lease, "STALE_SECONDS", 0.2)
+    mine = take(tmp_path)
     holder.send_signal(signal.SIGCONT)
     assert holder.wait(100) == 0  # It has noticed, and has left the new claim alone.
     mine.confirm()
@@ -88,7 +94,7 @@ def test_a_relaunch_on_another_node_need_not_wait(
     holder.kill()
     for name, value in relaunch.items():
         monkeypatch.setenv(name, value)
-    Claim(tmp_path).release()
+    take(tmp_path).release()
     assert names_in(tmp_path) == []
 
 
@@ -96,9 +102,9 @@ def test_a_relaunch_on_another_node_need_not_wait(
     "record", ["", "\0" * 99, "[1]", json.dumps({"time": time.time() + 1e9, "pid": "../1"})]
 )
 def test_a_torn_claim_or_one_from_the_future_goes_stale(tmp_path, monkeypatch, record):
-    monkeypatch.setattr(claim, "STALE_SECONDS", 0.05)
+    monkeypatch.setattr(lease, "STALE_SECONDS", 0.05)
     (tmp_path / ".hpcshard-claim-4").write_text(record)
-    Claim(tmp_path).release()
+    take(tmp_path).release()
     assert names_in(tmp_path) == []
 
 
@@ -106,7 +112,7 @@ def test_of_many_that_find_a_dead_claim_one_wins(tmp_path, holder):
     def attempt(_):
         start.wait()
         try:
-            return Claim(tmp_path)
+            return take(tmp_path)
         except hs.HpcshardError:
             return None
 

@@ -1,8 +1,8 @@
-"""One live job to a run folder, without file locks. Rank 0 holds the claim. No MPI.
+"""One live job to a run folder, without file locks. Rank 0 holds the lease. No MPI.
 
-A claim is a numbered file, created exclusively and rewritten by a heartbeat. A newcomer takes the
-next number once it knows that the holder is dead, or has seen its heartbeat stand still. A holder
-that was only stalled finds its file gone, and stops before it commits or prunes anything.
+The lease is a numbered claim file, created exclusively and rewritten by a heartbeat. A newcomer
+takes the next number once it knows that the holder is dead, or has seen its heartbeat stand still.
+A holder that was only stalled finds its file gone, and stops before it commits or prunes anything.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ import socket
 import threading
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 
@@ -29,11 +29,23 @@ _RECORD_BYTES = 1024
 _NAME = re.compile(r"\.hpcshard-claim-([0-9]+)")
 
 
-class Claim:
-    def __init__(self, run: Path) -> None:
-        """Takes the claim, or raises if a live job holds it."""
+class BatchJob(NamedTuple):
+    """The scheduler's job that a process belongs to."""
+
+    scheduler: str
+    id: str
+    restarts: int
+
+
+NO_JOB = BatchJob("", "", 0)
+
+
+class RunLease:
+    """The right to write in a run folder. Making one raises if a live job holds it."""
+
+    def __init__(self, run: Path, job: BatchJob = NO_JOB) -> None:
         self._run = run
-        self._identity = {"token": secrets.token_hex(8), **_this_process()}
+        self._identity = {"token": secrets.token_hex(8), **_this_process(job)}
         self._released = threading.Event()
         self.is_lost = False
         with explained("claim the run folder", run):
@@ -43,7 +55,7 @@ class Claim:
         self._thread.start()
 
     def confirm(self) -> None:
-        """Raise unless the claim is still this job's."""
+        """Raise unless the lease is still this job's."""
         with explained("check the claim on", self._run):
             self.is_lost = self.is_lost or not self._is_mine()
         if self.is_lost:
@@ -53,7 +65,7 @@ class Claim:
             )
 
     def release(self) -> None:
-        if os.getpid() == self._identity["pid"]:  # A forked child holds no claim.
+        if os.getpid() == self._identity["pid"]:  # A forked child holds no lease.
             self._released.set()
             with contextlib.suppress(OSError):
                 if self._is_mine():
@@ -62,7 +74,7 @@ class Claim:
     def _try_to_take(self) -> bool:
         stale = claims_in(self._run)
         for path in stale.values():
-            _outwait(path)
+            _wait_until_dead(path, self._identity)
         self._path = self._run / f".hpcshard-claim-{max(stale, default=0) + 1}"
         try:
             file = self._path.open("xb")
@@ -103,12 +115,12 @@ def claims_in(run: Path) -> dict[int, Path]:
     return {int(match[1]): run / match[0] for match in matches}
 
 
-def _outwait(path: Path) -> None:
-    """Return once the claim is surely or apparently dead, and raise if it is alive."""
+def _wait_until_dead(path: Path, me: dict[str, Any]) -> None:
+    """Return once the holder is surely or apparently dead, and raise if it is alive."""
     seen, seen_at, beats = _contents(path), time.monotonic(), 0
     while seen is not None:
         holder = _parsed(seen)
-        is_alive = _is_alive(holder)
+        is_alive = _is_alive(holder, me)
         still = time.monotonic() - seen_at
         # Another node's clock may be wrong, so it can shorten the watch but not replace it.
         age = time.time() - holder["time"] if isinstance(holder.get("time"), float) else 0.0
@@ -116,7 +128,8 @@ def _outwait(path: Path) -> None:
         if is_alive is False or (is_silent and not is_alive):
             return
         if is_silent or beats >= _BEATS_OF_PROOF:
-            job = f", Slurm job {holder['job']}" if holder.get("job") else ""
+            scheduler = holder.get("scheduler", "batch")
+            job = f", {scheduler} job {holder['job']}" if holder.get("job") else ""
             raise HpcshardError(
                 f"{path.parent} is in use by a live job (process {holder.get('pid')} on "
                 f"{holder.get('host')}{job}). Stop that job, or give this one another folder"
@@ -126,19 +139,18 @@ def _outwait(path: Path) -> None:
             seen, seen_at, beats = now, time.monotonic(), beats + 1
 
 
-def _is_alive(holder: dict[str, Any]) -> bool | None:
+def _is_alive(holder: dict[str, Any], me: dict[str, Any]) -> bool | None:
     """None where only the heartbeat can tell."""
-    me = _this_process()
     if me["machine"] and holder.get("machine") == me["machine"]:
         return _start_of(holder.get("pid")) == holder.get("started")
-    # Slurm and `hpcshard launch` start a job again only after ending its last launch.
+    # A scheduler and `hpcshard launch` start a job again only after ending its last launch.
     for series, attempt in (("job", "restarts"), ("supervisor", "launch")):
         if me[series] and holder.get(series) == me[series] and holder.get(attempt) != me[attempt]:
             return False
     return None
 
 
-def _this_process() -> dict[str, Any]:
+def _this_process(job: BatchJob) -> dict[str, Any]:
     started, machine = _start_of(os.getpid()), None
     with contextlib.suppress(OSError):
         # Process ids mean the same within one boot and namespace. /proc may hide other users'.
@@ -151,8 +163,9 @@ def _this_process() -> dict[str, Any]:
         "machine": machine,
         "pid": os.getpid(),
         "started": started,
-        "job": os.environ.get("SLURM_JOB_ID", "")[:20],
-        "restarts": os.environ.get("SLURM_RESTART_COUNT", "0")[:20],
+        "scheduler": job.scheduler,
+        "job": job.id[:64],
+        "restarts": str(job.restarts)[:20],
         "supervisor": supervisor and xxhash.xxh3_64_hexdigest(os.fsencode(supervisor)),
         "launch": launch[:20],
     }

@@ -1,17 +1,66 @@
-"""Reads a hostfile in Open MPI's syntax (`name slots=2`) or MPICH's (`name:2`)."""
+"""Hosts from a file in Open MPI's syntax (`name slots=2`) or MPICH's (`name:2`)."""
 
 import codecs
 import re
+import time
 from pathlib import Path
 
 from hpcshard.core.errors import HpcshardError
-from hpcshard.launch.placement import Host
+from hpcshard.launch.placement import Host, survivors_first
+from hpcshard.launch.schedulers.base import FixedHosts, say
 
+_LOOK_SECONDS = 0.25
 MOST_BYTES = 4 << 20
 _HOST = re.compile(r"(?:([\w.-]+)@)?(\w[\w.-]*)(?::(.*))?", re.ASCII)
 _SLOTS = ("slots", "cpu", "count")
 _LIMITS = ("max_slots", "max-slots")
 _FOR_LAUNCHER = ("port", "username", "user", "ifhn", "binding")
+
+
+class Hostfile(FixedHosts):
+    """The hosts in a file. An edit counts once it has stayed the same for `settle` seconds."""
+
+    def __init__(self, path: Path, default_slots: int, settle: float) -> None:
+        super().__init__([])
+        self._path, self._default_slots, self._settle = path, default_slots, settle
+        self._seen: bytes | str = read_hostfile(path)
+        self._adopted: bytes | str | None = None
+        self._next_look = 0.0
+        age = min(max(time.time() - path.stat().st_mtime, 0.0), settle)
+        self._seen_since = time.monotonic() - age
+        while not self._is_settled():
+            time.sleep(_LOOK_SECONDS)
+        self._adopt()
+
+    def has_changed(self) -> bool:
+        if time.monotonic() < self._next_look:
+            return False
+        self._next_look = time.monotonic() + _LOOK_SECONDS
+        if not self._is_settled() or self._seen == self._adopted:
+            return False
+        before = self._hosts
+        try:
+            self._adopt()
+        except HpcshardError as error:
+            say(f"{error}. Keeping the hosts as they were")
+        return self._hosts != before
+
+    def _is_settled(self) -> bool:
+        content: bytes | str
+        try:
+            content = read_hostfile(self._path)
+        except HpcshardError as error:  # Some editors remove the file for a moment.
+            content = str(error)
+        if content != self._seen:
+            self._seen, self._seen_since = content, time.monotonic()
+        return time.monotonic() - self._seen_since >= self._settle
+
+    def _adopt(self) -> None:
+        self._adopted = self._seen
+        if isinstance(self._seen, str):
+            raise HpcshardError(self._seen)
+        listed = parse_hostfile(self._seen, self._path, self._default_slots)
+        self._hosts = survivors_first(self._hosts, listed)
 
 
 def read_hostfile(path: Path) -> bytes:

@@ -1,0 +1,190 @@
+"""Slurm, through its environment variables and `scontrol`."""
+
+import math
+import os
+import re
+import subprocess
+import time
+from dataclasses import dataclass
+
+from hpcshard.core.errors import HpcshardError
+from hpcshard.launch.placement import Host
+from hpcshard.launch.schedulers.base import JobState, Scheduler, SchedulerError, say
+
+_RETRY_SECONDS = (1, 2, 4, 8, 15, 30, *[60] * 9)  # A controller may be away for minutes.
+_REQUEUE_RETRIES = 3
+_PATIENCE_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class JobInfo:
+    """What `scontrol show job` says."""
+
+    state: str
+    reason: str
+    nodes: str
+    """In Slurm's short form, such as n[1-4]."""
+    end_time: float | None
+    is_preempted: bool
+    is_batch: bool
+    may_requeue: bool
+    restarts: int
+    name_in_array: str | None
+    """Such as 12_3. The bare number may stand for the whole array."""
+
+
+class Slurm(Scheduler):
+    name, launcher = "Slurm", "srun"
+
+    def __init__(self) -> None:
+        self.job_id = os.environ.get("SLURM_JOB_ID", "")
+        self.has_allocation = bool(self.job_id) and "SLURM_JOB_NODELIST" in os.environ
+        self.restarts = _number_in("SLURM_RESTART_COUNT") or 0
+        end_time = _number_in("SLURM_JOB_END_TIME")
+        self.end_time = math.inf if end_time is None else end_time
+
+    def connect(self, ranks_per_node: int | None) -> None:
+        if (tasks := _number_in("SLURM_STEP_NUM_TASKS") or 0) > 1:
+            raise HpcshardError(
+                f"srun started {tasks} copies of `hpcshard launch`. Run it once, without srun: "
+                "it calls srun itself"
+            )
+        self._described = described = describe(self.job_id)
+        self.is_batch = described.is_batch
+        if described.state not in ("RUNNING", "CONFIGURING"):
+            raise HpcshardError(
+                f"SLURM_JOB_ID names job {self.job_id}, which is {described.state}. Submit a new "
+                "job, or unset the variable to run without Slurm"
+            )
+        names = host_names(os.environ["SLURM_JOB_NODELIST"])
+        slots = [ranks_per_node or 1] * len(names)
+        # Unless tasks were asked for, SLURM_TASKS_PER_NODE merely counts CPUs.
+        asked_for_tasks = {"SLURM_NTASKS", "SLURM_NTASKS_PER_NODE"} & os.environ.keys()
+        if asked_for_tasks and not ranks_per_node:
+            slots = counts_per_node(os.environ.get("SLURM_TASKS_PER_NODE", "")) or slots
+        self._hosts = [Host(*pair) for pair in zip(names, slots, strict=False)]
+        self.cpus_per_rank = _cpus_per_rank(self._hosts)
+        if self.is_batch and not described.may_requeue:
+            say("this job may not be requeued, so it ends at its time limit or when preempted")
+
+    def hosts(self) -> list[Host]:
+        """Those that Slurm has not taken away."""
+        left = set(host_names(self._describe().nodes))
+        return [host for host in self._hosts if host.name in left]
+
+    def state(self) -> JobState:
+        job = self._describe()
+        if job.restarts > self.restarts:
+            return JobState.REQUEUED
+        if job.state in ("RUNNING", "SUSPENDED", "CONFIGURING", "RESIZING"):
+            return JobState.PREEMPTED if job.is_preempted else JobState.RUNNING
+        # Slurm would requeue a cancelled job too, so only a known time limit counts as one.
+        is_timeout = job.reason == "TimeLimit" or job.state == "TIMEOUT"
+        return JobState.OUT_OF_TIME if is_timeout else JobState.CANCELLED
+
+    def deadline(self) -> float:
+        return describe(self.job_id).end_time or math.inf
+
+    def requeue(self) -> None:
+        if not self.is_batch:
+            raise SchedulerError("only a job from sbatch can be")
+        if not self._described.may_requeue:
+            raise SchedulerError("the site or --no-requeue forbids it; try `sbatch --requeue`")
+        command = ("scontrol", "requeue", self._described.name_in_array or self.job_id)
+        for pause in _RETRY_SECONDS[:_REQUEUE_RETRIES]:
+            try:
+                ask(*command)
+                return
+            except SchedulerError:  # A busy controller drops requests.
+                time.sleep(pause)
+                if self.state() in (JobState.REQUEUED, JobState.CANCELLED):
+                    raise
+        ask(*command)
+
+    def _describe(self) -> JobInfo:
+        for pause in _RETRY_SECONDS:
+            try:
+                return describe(self.job_id)
+            except SchedulerError as error:
+                say(f"{error}. Asking again in {pause} s")
+                time.sleep(pause)
+        return describe(self.job_id)
+
+
+def _number_in(variable: str) -> int | None:
+    text = os.environ.get(variable, "")
+    return int(text) if text.isdecimal() else None
+
+
+def _cpus_per_rank(hosts: list[Host]) -> int:
+    cpus = counts_per_node(os.environ.get("SLURM_JOB_CPUS_PER_NODE", ""))
+    for host, count in zip(hosts, cpus, strict=False):
+        if count < host.slots:
+            raise HpcshardError(
+                f"{host.slots} ranks a node need as many CPUs, but the job has {count} on "
+                f"{host.name}. Ask sbatch for more, with --cpus-per-task or --exclusive"
+            )
+    shares = [count // host.slots for host, count in zip(hosts, cpus, strict=False)]
+    if (asked := _number_in("SLURM_CPUS_PER_TASK")) is not None:
+        shares.append(asked)
+    return min(shares, default=1)
+
+
+def ask(*command: str) -> str:
+    """What the command prints, with times as seconds since the epoch."""
+    # Users' defaults, such as SQUEUE_PARTITION, would hide rows.
+    env = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SINFO_"))}
+    try:
+        done = subprocess.run(
+            command,
+            env=env | {"SLURM_TIME_FORMAT": "%s"},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_PATIENCE_SECONDS,
+            start_new_session=True,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise SchedulerError(f"{command[0]} failed: {error}") from None
+    if done.returncode:
+        raise SchedulerError(f"{command[0]} failed: {(done.stderr or done.stdout).strip()}")
+    return done.stdout or done.stderr
+
+
+def describe(job: str) -> JobInfo:
+    return parse_job(ask("scontrol", "show", "job", job), job)
+
+
+def parse_job(text: str, job: str) -> JobInfo:
+    # The last task of an array has the array's own number, for which Slurm lists every task.
+    for record in re.split(r"^(?=JobId=)", text, flags=re.MULTILINE):
+        if record.startswith(f"JobId={job} "):
+            # The first line holds the job's name, and the last ones other text from the user.
+            pairs = re.findall(r"(?<!\S)(\w+)=(\S*)", record.partition("\n")[2])
+            fields = dict(reversed(pairs))
+            task = re.match(r"JobId=\d+ ArrayJobId=(\d+) ArrayTaskId=(\d+)", record)
+            end = fields.get("EndTime", "")
+            has_limit = fields.get("TimeLimit") != "UNLIMITED"
+            return JobInfo(
+                state=fields.get("JobState", ""),
+                reason=fields.get("Reason", ""),
+                nodes=fields.get("NodeList", "").replace("(null)", ""),
+                end_time=float(end) if end.isdecimal() and has_limit else None,
+                is_preempted=fields.get("PreemptTime", "").isdecimal(),
+                is_batch=fields.get("BatchFlag", "0") != "0",
+                may_requeue=fields.get("Requeue") == "1",
+                restarts=int(fields.get("Restarts", "0")),
+                name_in_array=task and f"{task[1]}_{task[2]}",
+            )
+    raise SchedulerError(f"scontrol does not list job {job}")
+
+
+def host_names(short_form: str) -> list[str]:
+    return ask("scontrol", "show", "hostnames", short_form).split() if short_form else []
+
+
+def counts_per_node(short_form: str) -> list[int]:
+    """'4(x2),3' is 4, 4, 3."""
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", short_form)
+    return [int(count) for count, repeats in runs for _ in range(int(repeats or 1))]

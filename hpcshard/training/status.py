@@ -1,0 +1,211 @@
+"""How a launch of a run is doing and how it ended, in the three files that tell of it.
+
+`launches/N.json` is for the report, `stop.json` for scripts, and the mailbox for the supervisor.
+"""
+
+import os
+import threading
+import time
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple, TypedDict
+
+import msgspec
+
+from hpcshard.core.clock import PHASES
+from hpcshard.core.errors import HpcshardError
+from hpcshard.core.records import (
+    MAILBOX_VARIABLE,
+    Mailbox,
+    ResizeRequest,
+    Status,
+    read_record,
+    write_record,
+)
+from hpcshard.launch.placement import AvailableHosts
+from hpcshard.training.metrics import WarnOnce
+
+AXES = ("data", "sharding", "pipeline")
+_LAUNCHES, _STOP_RECORD = "launches", "stop.json"
+_POLL_SECONDS = 0.2
+_LONGEST_BEAT_SECONDS = 10.0
+
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=2**53)]
+_Number = _Count | Annotated[float, msgspec.Meta(ge=0, lt=2**53)]
+
+
+class Ending(NamedTuple):
+    """How a launch ended. One that was killed has none."""
+
+    state: Literal["finished", "stopped", "hung", "failed"]
+    """`failed` means an exception on rank 0, which the script may yet catch."""
+    step: int
+    reason: str | None = None
+    resize: ResizeRequest | None = None
+
+
+class RankTimes(TypedDict):
+    rank: _Count
+    host: str
+    stage: _Count
+    microbatches: _Count | None
+    time_split: dict[str, _Number]
+    against_peers: _Number | None
+
+
+class Launch(msgspec.Struct, kw_only=True):
+    """The record of one launch: what it ran on, how it ended, and which ranks were slowest."""
+
+    ranks: _Count
+    nodes: _Count
+    mesh: dict[str, _Count]
+    auto: dict[str, Any] | None = None
+    """Why the mesh was chosen, if it was chosen automatically."""
+    batch: _Count | None = None
+    """The samples of a step, if the run has a sampler."""
+    first_step: _Count
+    began: _Number
+    """The Unix time at which it was ready for its first step."""
+    resume_seconds: _Number
+    redone_steps: _Count
+    """Steps after `first_step` that earlier launches took in vain."""
+    redone_seconds: _Number
+    step: _Count
+    time: _Number
+    """When `step`, its last, ended. While it is running, both lag behind the metrics."""
+    state: str
+    """Running, then its Ending's state, or killed."""
+    reason: str | None = None
+    slowest: list[RankTimes]
+
+    def __post_init__(self) -> None:
+        if {*AXES} - {*self.mesh} or any({*PHASES} - {*r["time_split"]} for r in self.slowest):
+            raise ValueError("an axis or a phase is missing")
+
+    def catch_up(self, run: Path, last_line: dict[str, Any] | None) -> None:
+        """Take from the run's other files what a launch that did not end in order left unsaid."""
+        if self.state != "running":
+            return
+        if last_line and last_line["step"] > self.step:
+            self.step, moment = last_line["step"], last_line.get("time", 0)
+            if type(moment) in (int, float) and self.time < moment < 2**53:  # It may be a user's.
+                self.time = moment
+        stop = read_record(run / _STOP_RECORD, dict[str, Any]) or {}
+        if stop.get("state") == "hung":
+            self.state, self.reason = "hung", str(stop.get("reason"))
+
+
+class RunStatus:
+    """The writer of the three files. A file that is out of reach costs a warning, never the run.
+
+    Every rank has one, since any may report a hang. All else happens only after rank 0's `begin`.
+    """
+
+    def __init__(self, run: Path, step: int, ranks: int, hang_timeout: float | None) -> None:
+        self._run, self._ranks, self.hang_timeout = run, ranks, hang_timeout
+        given = os.environ.get(MAILBOX_VARIABLE)
+        self._mailbox = Mailbox(Path(given)) if given else None
+        self._status = Status("running", str(run), step, step, hang_timeout=hang_timeout)
+        self._lock = threading.Lock()  # The watchdog posts from its own thread.
+        self._next_poll = self._next_beat = 0.0
+        self._request: str | None = None
+        self.launch: Launch | None = None
+        self._warn_once = WarnOnce(
+            lambda error: (
+                f"the run cannot report its state: {error}. Its folder and the "
+                "--state-dir of `hpcshard launch` must be writable from every node"
+            )
+        )
+        self._warn_of_record = WarnOnce(
+            lambda e: f"the report will lack {self._path}: {e.strerror}"
+        )
+
+    def begin(self, launch: Launch, last_line: dict[str, Any] | None) -> None:
+        """Complete the record of the launch before, whose metrics ended in `last_line`."""
+        number, path = max(_launch_files(self._run).items(), default=(0, None))
+        self.launch, self._path = launch, self._run / _LAUNCHES / f"{number + 1}.json"
+        if path and (before := read_record(path, Launch)) and before.state == "running":
+            before.catch_up(self._run, last_line)
+            before.time = min(before.time, time.time())
+            if before.state == "running":
+                before.state = "killed"
+            with self._warn_of_record:
+                write_record(path, before)
+        self.write_launch()
+        with self._warn_once:
+            (self._run / _STOP_RECORD).unlink(missing_ok=True)
+        self._post()
+
+    def write_launch(self) -> None:
+        with self._warn_of_record:
+            self._path.parent.mkdir(exist_ok=True)
+            write_record(self._path, self.launch)
+
+    def stop_request(self, saved_step: int | None) -> str | None:
+        """Why the supervisor wants a stop, if it does. Also tells it of a new checkpoint."""
+        if saved_step is not None and saved_step != self._status.saved_step:
+            self._post(saved_step=saved_step)
+        if self._mailbox and self._request is None and time.monotonic() >= self._next_poll:
+            self._next_poll = time.monotonic() + _POLL_SECONDS
+            with self._warn_once:
+                self._request = self._mailbox.request()
+        return self._request
+
+    def available_hosts(self) -> AvailableHosts:
+        if self._mailbox is None:
+            raise HpcshardError("only a job that `hpcshard launch` started can be brought back")
+        if (found := read_record(self._mailbox.available_hosts, AvailableHosts)) is None:
+            raise HpcshardError(
+                f"{self._mailbox.available_hosts} cannot be read. Give `hpcshard launch` a "
+                "--state-dir that all nodes share"
+            )
+        return found
+
+    def heartbeat(self) -> None:
+        if self.launch and self.hang_timeout and time.monotonic() >= self._next_beat:
+            self._next_beat = time.monotonic() + min(self.hang_timeout / 4, _LONGEST_BEAT_SECONDS)
+            self._post(beats=self._status.beats + 1)
+
+    def end(self, ending: Ending) -> None:
+        """Write the ending down, in each file's own form."""
+        state, step, reason, resize = ending
+        if self.launch:
+            self.launch.state, self.launch.reason = state, reason
+            self.write_launch()
+        elif state != "hung":  # Rank 0 speaks for all, but it may be the frozen one.
+            return
+        if state == "failed":  # The script goes on, so silence is no hang, and exiting no crash.
+            self._post(state="left")
+            return
+        stop: dict[str, Any] = {
+            "state": state,
+            "step": step,
+            "reason": reason,
+            "ranks": self._ranks,
+        }
+        if resize is not None:
+            stop["relaunch"] = resize
+        with self._warn_once:
+            write_record(self._run / _STOP_RECORD, stop | {"time": round(time.time(), 3)})
+        saved_step = self._status.saved_step if state == "hung" else step
+        self._post(state=state, saved_step=saved_step, reason=reason, resize=resize)
+
+    def close(self) -> None:
+        if self.launch and self.launch.state == "running":
+            self.end(Ending("failed", self.launch.step))
+
+    def _post(self, **changes: Any) -> None:
+        with self._lock, self._warn_once:
+            self._status = msgspec.structs.replace(self._status, **changes)
+            if self._mailbox:
+                self._mailbox.post(self._status)
+
+
+def read_launches(run: Path) -> dict[int, Launch]:
+    """By number, in order. Damaged records are left out."""
+    found = ((n, read_record(path, Launch)) for n, path in sorted(_launch_files(run).items()))
+    return {number: launch for number, launch in found if launch}
+
+
+def _launch_files(run: Path) -> dict[int, Path]:
+    paths = (run / _LAUNCHES).glob("*.json")
+    return {int(path.stem): path for path in paths if path.stem.isdecimal()}
