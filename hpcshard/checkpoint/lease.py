@@ -20,7 +20,7 @@ import xxhash
 
 from hpcshard.checkpoint.files import explained, names_in
 from hpcshard.core.errors import HpcshardError
-from hpcshard.core.records import MAILBOX_VARIABLE
+from hpcshard.core.records import MAILBOX_VARIABLE, json_object
 
 BEAT_SECONDS = 0.5
 STALE_SECONDS = 5.0
@@ -119,7 +119,7 @@ def _wait_until_dead(path: Path, me: dict[str, Any]) -> None:
     """Return once the holder is surely or apparently dead, and raise if it is alive."""
     seen, seen_at, beats = _contents(path), time.monotonic(), 0
     while seen is not None:
-        holder = _parsed(seen)
+        holder = json_object(seen) or {}
         is_alive = _is_alive(holder, me)
         still = time.monotonic() - seen_at
         # Another node's clock may be wrong, so it can shorten the watch but not replace it.
@@ -188,10 +188,3 @@ def _contents(path: Path) -> bytes | None:
             return file.read(_RECORD_BYTES)
     except FileNotFoundError:
         return None
-
-
-def _parsed(contents: bytes) -> dict[str, Any]:
-    with contextlib.suppress(ValueError, RecursionError):
-        if isinstance(record := json.loads(contents), dict):
-            return record
-    return {}

@@ -40,11 +40,20 @@ def write_record(path: Path, record: object) -> None:
 def read_record(path: Path, kind: type[T]) -> T | None:
     """A JSON file as a `kind`. None if it is missing or damaged."""
     try:
-        # msgspec's own parser refuses the escapes of a file name that is not UTF-8.
-        content = json.loads(path.read_bytes())
+        content = json_object(path.read_bytes())
         return msgspec.convert(content, kind) if _is_shallow(content, _MOST_LEVELS) else None
-    except (OSError, ValueError, RecursionError, msgspec.ValidationError):
+    except (OSError, ValueError, msgspec.ValidationError):
         return None
+
+
+def json_object(text: bytes) -> dict[str, Any] | None:
+    """None unless `text` is one whole JSON object."""
+    try:
+        # msgspec's own parser refuses NaN, and the escapes of a file name that is not UTF-8.
+        content = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    return content if isinstance(content, dict) else None
 
 
 def _is_shallow(value: Any, levels: int) -> bool:

@@ -16,7 +16,7 @@ from hpcshard.core.records import (
     write_record,
 )
 from hpcshard.launch import rank
-from hpcshard.launch.attempt import POLL_SECONDS, Attempt, Outcome, Signals
+from hpcshard.launch.attempt import POLL_SECONDS, Attempt, LauncherProcess, Outcome, Reaper, Signals
 from hpcshard.launch.launchers import OVERLAP, Launcher, unreachable
 from hpcshard.launch.placement import (
     AvailableHosts,
@@ -26,7 +26,6 @@ from hpcshard.launch.placement import (
     place,
     total_slots,
 )
-from hpcshard.launch.process import LauncherProcess, Reaper
 from hpcshard.launch.schedulers.base import JobState, Scheduler, SchedulerError, say
 from hpcshard.launch.state import MOST_STALLS, StateFolder
 
@@ -39,6 +38,8 @@ _CAUSES = {JobState.PREEMPTED: "preempted", JobState.OUT_OF_TIME: "the time limi
 
 @dataclass(frozen=True)
 class Options:
+    """The checked arguments of `hpcshard launch`."""
+
     command: list[str]
     ranks: RankRange
     max_restarts: int
@@ -116,9 +117,8 @@ class Supervisor:
 
     def _publish_hosts(self, mailbox: Mailbox) -> None:
         ranks, quick = self._options.ranks, self._state.quick_resizes
-        write_record(
-            mailbox.available_hosts, AvailableHosts(self._usable, self._running, ranks, quick)
-        )
+        hosts = AvailableHosts(self._usable, self._running, ranks, quick)
+        write_record(mailbox.available_hosts, hosts)
 
     def _new_shape(self, mailbox: Mailbox) -> str | None:
         if self._notice_edit():

@@ -4,11 +4,9 @@ import atexit
 import contextlib
 import os
 import signal
-import socket
 import threading
 import time
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -128,34 +126,22 @@ class JobControl:
     """Decides when a launch must stop. Construction and `vote` are collective."""
 
     def __init__(
-        self,
-        folder: Path,
-        world: Group,
-        step: int,
-        status: RunStatus,
-        signals: StopSignals,
-        scheduler: Scheduler,
-        resources: contextlib.ExitStack,
+        self, world: Group, status: RunStatus, signals: StopSignals, scheduler: Scheduler
     ) -> None:
-        self._world, self._first_step, self._status, self._signals = world, step, status, signals
-        self._deadline: Deadline | None = None
-        self._watchdog: Watchdog | None = None
+        self._world, self._status, self._signals = world, status, signals
         self._reason: str | None = None
         self._resize: ResizeRequest | HpcshardError | None = None
         """This rank's request for a relaunch, or what is wrong with it."""
         self._last_refusal = ""
-        if world.rank == 0:
-            self._deadline = Deadline(scheduler)
-            resources.callback(self._deadline.close)
-        if (timeout := status.hang_timeout) is not None:
-            hosts = [
-                host for _, host in sorted(world.allgather((world.job_rank, socket.gethostname())))
-            ]
-            launch = world.broadcast(f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
-            dumps = folder / "hangs" / launch
-            self._watchdog = Watchdog(timeout, dumps, world.job_rank, hosts, status)
-            resources.callback(self._watchdog.close)
-        self.note_progress(step)
+        self._watchdog = (
+            Watchdog(status.hang_timeout, world, status) if status.hang_timeout else None
+        )
+        self._deadline = Deadline(scheduler) if world.rank == 0 else None
+
+    def close(self) -> None:
+        for part in (self._watchdog, self._deadline):
+            if part:
+                part.close()
 
     def note_progress(self, step: int) -> None:
         """Call it just after a collective, so that all ranks' watchdogs fire together."""
@@ -178,7 +164,8 @@ class JobControl:
         if number := self._signals.received:
             self._reason = f"{signal.Signals(number).name} on rank {self._world.job_rank}"
         # Every launch takes a step first, so that no sequence of resizes can hold the run up.
-        return self._reason is not None or (self._resize is not None and step > self._first_step)
+        may_resize = step > self._status.first_step
+        return self._reason is not None or (self._resize is not None and may_resize)
 
     def vote(self, step: int, folder: RunFolder) -> Ending | None:
         """How the launch ends, unless it goes on with `step`."""

@@ -33,7 +33,6 @@ class RunLogger:
 
     def __init__(
         self,
-        folder: Path,
         engine: Engine,
         sampler: Sampler | None,
         status: RunStatus,
@@ -52,12 +51,12 @@ class RunLogger:
         with self._world.failing_together():
             self._load_kernels()
             if self._world.rank == 0:
-                self._metrics = MetricsFile(folder, step)
+                self._metrics = MetricsFile(status.run, step)
                 resources.callback(self._metrics.close)
         self._split = TimeSplit(comms, clock, sampler)
         resume_seconds, now = sum(clock.lap()), round(time.time(), 3)
         if traced:
-            self._trace = Trace(folder, self._world.job_rank, clock, traced)
+            self._trace = Trace(status.run, self._world.job_rank, clock, traced)
             resources.callback(self._trace.close)
             self._trace.begin_step(step)
         if self._metrics:

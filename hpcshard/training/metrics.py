@@ -13,6 +13,7 @@ from typing import Any
 from hpcshard.checkpoint.files import write_at
 from hpcshard.core.clock import PHASES
 from hpcshard.core.errors import HpcshardError, log
+from hpcshard.core.records import json_object
 
 FILE_NAME = "metrics.jsonl"
 SPLIT = "time_split"
@@ -130,11 +131,8 @@ def as_json(name: str, value: Any) -> Any:
 
 def parsed(line: bytes) -> dict[str, Any] | None:
     """None for a blank line, or one that a crash tore."""
-    try:
-        record = json.loads(line)
-    except (ValueError, RecursionError):
-        return None
-    return record if isinstance(record, dict) and type(record.get("step")) is int else None
+    record = json_object(line)
+    return record if record and type(record.get("step")) is int else None
 
 
 def _duration(record: Mapping[str, Any]) -> float:

@@ -123,7 +123,6 @@ class Run:
             timeout = world.broadcast(self._hang_timeout)
             self._status = status = RunStatus(self._dir, step, world.size, timeout)
             self._logger = RunLogger(
-                self._dir,
                 engine,
                 self._sampler,
                 status,
@@ -131,9 +130,8 @@ class Run:
                 progress=self._progress,
                 traced=self._traced,
             )
-            self._control = JobControl(
-                self._dir, world, step, status, self._signals, self._scheduler, threads
-            )
+            self._control = JobControl(world, status, self._signals, self._scheduler)
+            threads.callback(self._control.close)
             self._note_saved(self._checked_extra_hash(), hash_weights=True)
             self._resources = resources.pop_all()
         verb = "starting" if restored is None else "resuming"
@@ -213,15 +211,19 @@ class Run:
         has_stepped, step = self._check_step(leaving=False), self._engine.steps_taken
         is_first = step == self._entered_at + 1
         if is_first or step >= total or not has_stepped:
-            # The wait for other ranks counts in the next step, but that may not come, and should
-            # not hold the warm-up.
+            # The wait in `_log_step` counts in the next step. The last has none, and the first's
+            # is warm-up, so these two wait here.
             with self._clock.reduce:
                 self._engine.comms.check_same_collective(_NEXT_STEP)
-        if not has_stepped:  # The loop's body went on to another loop, which has logged the step.
+        if not has_stepped:  # A later `run.steps()` has logged it.
             return True
-        flags = self._folder.flags() | _WANTS_VOTE * self._control.wants_vote(step, self._folder)
-        if self._save_minutes and self._world.rank == 0:  # One clock decides.
-            flags |= _SAVE_IS_OLD * (time.monotonic() - self._saved_at >= 60 * self._save_minutes)
+        with self._clock.reduce:
+            flags = self._folder.flags()
+            if self._control.wants_vote(step, self._folder):
+                flags |= _WANTS_VOTE
+        minutes = self._save_minutes if self._world.rank == 0 else None  # One clock decides.
+        if minutes and time.monotonic() - self._saved_at >= 60 * minutes:
+            flags |= _SAVE_IS_OLD
         flags = self._log_step(_NEXT_STEP, flags)
         with self._clock.reduce:
             self._folder.poll(flags)

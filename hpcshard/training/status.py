@@ -101,7 +101,8 @@ class RunStatus:
     """
 
     def __init__(self, run: Path, step: int, ranks: int, hang_timeout: float | None) -> None:
-        self._run, self._ranks, self.hang_timeout = run, ranks, hang_timeout
+        self.run, self.first_step, self.hang_timeout = run, step, hang_timeout
+        self._ranks = ranks
         given = os.environ.get(MAILBOX_VARIABLE)
         self._mailbox = Mailbox(Path(given)) if given else None
         self._status = Status("running", str(run), step, step, hang_timeout=hang_timeout)
@@ -121,10 +122,10 @@ class RunStatus:
 
     def begin(self, launch: Launch, last_line: dict[str, Any] | None) -> None:
         """Complete the record of the launch before, whose metrics ended in `last_line`."""
-        number, path = max(_launch_files(self._run).items(), default=(0, None))
-        self.launch, self._path = launch, self._run / _LAUNCHES / f"{number + 1}.json"
+        number, path = max(_launch_files(self.run).items(), default=(0, None))
+        self.launch, self._path = launch, self.run / _LAUNCHES / f"{number + 1}.json"
         if path and (before := read_record(path, Launch)) and before.state == "running":
-            before.catch_up(self._run, last_line)
+            before.catch_up(self.run, last_line)
             before.time = min(before.time, time.time())
             if before.state == "running":
                 before.state = "killed"
@@ -132,7 +133,7 @@ class RunStatus:
                 write_record(path, before)
         self.write_launch()
         with self._warn_once:
-            (self._run / _STOP_RECORD).unlink(missing_ok=True)
+            (self.run / _STOP_RECORD).unlink(missing_ok=True)
         self._post()
 
     def write_launch(self) -> None:
@@ -185,7 +186,7 @@ class RunStatus:
         if resize is not None:
             stop["relaunch"] = resize
         with self._warn_once:
-            write_record(self._run / _STOP_RECORD, stop | {"time": round(time.time(), 3)})
+            write_record(self.run / _STOP_RECORD, stop | {"time": round(time.time(), 3)})
         saved_step = self._status.saved_step if state == "hung" else step
         self._post(state=state, saved_step=saved_step, reason=reason, resize=resize)
 

@@ -1,4 +1,4 @@
-"""Combines the ranks' clocks: their mean at every step, and now and then the slowest ranks."""
+"""Adds up each rank's time split over a launch, and now and then finds the slowest ranks."""
 
 import socket
 from collections import defaultdict
@@ -100,19 +100,17 @@ def slowest_of(ranks: list[RankInfo], splits: list[list[float]]) -> list[RankTim
     return [described(place) for place in slowest[:MOST_RANKS_NAMED]]
 
 
-def _expected_seconds(workload: Workload | None, stage: _Work) -> float | None:
-    """The most that a rank with `workload` needs, if it is as fast as the others of its stage.
+def _expected_seconds(own: Workload | None, stage: _Work) -> float | None:
+    """The most that the workload `own` takes a rank that is as fast as the others of its stage.
 
     A larger workload costs at most as much more as it has microbatches or samples, and a smaller
     one may cost no less. So an uneven deal accuses nobody.
     """
     bounds = []
     for other, times in stage.items():
-        if other == workload:
+        if other == own:
             bounds += [median_low(times)] * (len(times) > 1)
-        elif workload and other and other.samples:
-            more = max(
-                1, workload.microbatches / other.microbatches, workload.samples / other.samples
-            )
+        elif own and other and other.samples:
+            more = max(1, own.microbatches / other.microbatches, own.samples / other.samples)
             bounds.append(more * median_low(times))
     return min(bounds, default=None)

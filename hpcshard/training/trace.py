@@ -15,6 +15,7 @@ from typing import Any
 from hpcshard.checkpoint.files import write_at
 from hpcshard.core.clock import PHASES, Clock
 from hpcshard.core.errors import HpcshardError, log
+from hpcshard.core.records import json_object
 from hpcshard.training.metrics import lines_backwards
 
 FOLDER_NAME = "trace"
@@ -133,7 +134,7 @@ class Trace:
         self._path.parent.mkdir(exist_ok=True)
         self._file = file = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
         for start, line in lines_backwards(file):  # A node that crashed may have torn the last.
-            if _is_event(event := line.rstrip(b",\r\n")):
+            if json_object(event := line.rstrip(b",\r\n")):
                 self._end = start + len(event)
                 break
         self._cut(file)
@@ -144,10 +145,3 @@ class Trace:
         ]:
             self._add_event(track, name=kind, ph="M", args={"name": name})
         return file
-
-
-def _is_event(text: bytes) -> bool:
-    try:
-        return isinstance(json.loads(text), dict)
-    except ValueError:
-        return False

@@ -19,6 +19,7 @@ from itertools import groupby
 from pathlib import Path
 
 from hpcshard.comm.abort import abort_job
+from hpcshard.comm.consensus import Group
 from hpcshard.core.clock import Stopwatch
 from hpcshard.core.records import HUNG, read_record, write_record
 from hpcshard.training.status import Ending, RunStatus
@@ -98,12 +99,13 @@ def _by_stack(dumps: Mapping[int, StackDump]) -> list[list[int]]:
 class Watchdog:
     """A thread that ends the job if the one that created it makes no progress."""
 
-    def __init__(
-        self, timeout: float, folder: Path, rank: int, hosts: list[str], status: RunStatus
-    ) -> None:
-        self._timeout, self._folder, self._rank, self._hosts = timeout, folder, rank, hosts
-        self._status, self._trainer = status, threading.get_ident()
-        self._beats = self._step = 0
+    def __init__(self, timeout: float, world: Group, status: RunStatus) -> None:
+        """Collective."""
+        self._timeout, self._rank, self._status = timeout, world.job_rank, status
+        self._hosts = [h for _, h in sorted(world.allgather((self._rank, socket.gethostname())))]
+        launch = world.broadcast(f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
+        self._folder = status.run / "hangs" / launch
+        self._trainer, self._beats, self._step = threading.get_ident(), 0, status.first_step
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="hpcshard watchdog", daemon=True)
         self._postpone_dump()
