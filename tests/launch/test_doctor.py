@@ -4,10 +4,10 @@ from functools import partial
 
 import pytest
 
+from hpcshard.cli import doctor as findings
 from hpcshard.comm.cuda_aware import Awareness
 from hpcshard.comm.diagnostics import GpuTrial, RankFacts, Trial
 from hpcshard.device.binding import Binding
-from hpcshard.launch import findings
 from support import gpu, jobs, launcher
 
 HEALTHY = [
@@ -24,7 +24,7 @@ HEALTHY = [
 ]
 gpus = partial(findings.gpu_binding, expects_gpus=False)
 CHECKS = (
-    findings.library,
+    findings.same_library,
     findings.ranks_per_node,
     findings.threads,
     findings.cuda_aware_mpi,
@@ -39,7 +39,7 @@ def test_a_healthy_job_has_nothing_to_fix():
 @pytest.mark.parametrize(
     ("check", "last_rank", "level", "message"),
     [
-        (findings.library, {"library": "MPICH 4.0"}, "error", "MPICH 4.0 on b"),
+        (findings.same_library, {"library": "MPICH 4.0"}, "error", "MPICH 4.0 on b"),
         (findings.ranks_per_node, {"host": "a"}, "warning", "from 1 to 3"),
         (findings.threads, {"threads": 8}, "warning", "10 threads share 4 CPUs on b"),
         (findings.threads, {"threads": 1}, "warning", "the bits depend"),

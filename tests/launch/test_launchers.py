@@ -4,9 +4,9 @@ import sys
 import pytest
 
 from hpcshard import HpcshardError
+from hpcshard.launch.attempt import telling_part
 from hpcshard.launch.launchers import fitting_plugin, unreachable
 from hpcshard.launch.placement import Host
-from hpcshard.launch.process import telling_part
 from hpcshard.launch.schedulers import slurm
 
 ALL_PLUGINS = "MPI plugin types are...\n\tpmix\n\tnone\n\tcray_shasta\n\tpmi2\n"

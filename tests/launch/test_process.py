@@ -11,8 +11,7 @@ from unittest import mock
 import pytest
 
 from hpcshard.core.records import Mailbox
-from hpcshard.launch.attempt import Attempt
-from hpcshard.launch.process import LauncherProcess
+from hpcshard.launch.attempt import Attempt, LauncherProcess
 from support.waiting import wait_for
 
 
@@ -59,7 +58,7 @@ def test_a_slow_filter_is_heard_out_before_the_sweep(shell, capfd):
     slowly = 'while read line; do sleep 0.01; echo "$line"; done'
     process = shell(f"{{ seq 30; echo the reason; }} | {slowly} >&2 & exit 3")
     assert process.wait(60) == 3
-    with mock.patch.multiple("hpcshard.launch.process", _QUIET_SECONDS=60, _BACKLOG_SECONDS=60):
+    with mock.patch.multiple("hpcshard.launch.attempt", _QUIET_SECONDS=60, _BACKLOG_SECONDS=60):
         process.end()
     assert capfd.readouterr().err.endswith("\n30\nthe reason\n")
 

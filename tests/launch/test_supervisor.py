@@ -13,8 +13,7 @@ import pytest
 import hpcshard as hs
 from hpcshard.cli.main import main
 from hpcshard.core.records import Mailbox
-from hpcshard.launch.attempt import Attempt
-from hpcshard.launch.process import LauncherProcess
+from hpcshard.launch.attempt import Attempt, LauncherProcess
 from hpcshard.launch.state import RestartState
 from support import jobs, launcher, toy_job
 

@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 
 from hpcshard.cli.main import main
+from hpcshard.sharding import tuning
 from support import jobs, two_nodes
 
 
@@ -19,7 +20,7 @@ def tune(*arguments):
 
 def test_it_writes_a_file_that_plan_reads_and_reports_its_quickest_trial(ranks, tmp_path, capsys):
     def on_two_nodes():
-        small = mock.patch("hpcshard.cli.tune.candidates", lambda usual: ([8192, usual], 1 << 20))
+        small = mock.patch.object(tuning, "candidates", lambda usual: ([8192, usual], 1 << 20))
         with two_nodes.cyclic(), small:
             return tune("--json", "--output", tmp_path / "cluster.json")
 

@@ -9,7 +9,7 @@ import hpcshard as hs
 from hpcshard.core import clock
 from hpcshard.core.records import HUNG, Mailbox, Status
 from hpcshard.launch import attempt
-from hpcshard.launch.process import LauncherProcess
+from hpcshard.launch.attempt import LauncherProcess
 from hpcshard.training.watchdog import StackDump, stacks, who_is_behind
 from support import jobs, launcher, toy_job
 
