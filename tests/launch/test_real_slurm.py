@@ -18,7 +18,7 @@ from unittest import mock
 import hpcshard as hs
 from hpcshard.cli.main import main
 from mpi4py import MPI
-with mock.patch("hpcshard.cli.tune.candidates", lambda usual: ([usual], 4096)):
+with mock.patch("hpcshard.sharding.tuning.candidates", lambda usual: ([usual], 4096)):
     assert main(["tune"]) == 0
 meshes = [hs.Mesh(data=2, comm=MPI.COMM_WORLD), hs.Mesh(data=2)]
 meshes.append(hs.auto_mesh(1e8, microbatches=4, cluster="slow-network.json"))
