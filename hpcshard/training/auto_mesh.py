@@ -17,7 +17,7 @@ from hpcshard.planning.plans import MeshPlan, best_plan
 from hpcshard.planning.workload import MOST_LAYERS, Workload, block, parse_count, transformer
 from hpcshard.sharding.layout import Tensor
 from hpcshard.training.live_cluster import measured_cluster, nodes_of, seated
-from hpcshard.training.progress import announce
+from hpcshard.training.logger import announce
 
 _MOST_PARAMETERS = 10**13
 
@@ -41,7 +41,8 @@ def auto_mesh(
         microbatches: How many a step has, over all ranks.
         tokens: The rows that a microbatch sends through each layer, such as samples x length.
         dtype: That of the weights.
-        schedule: As you give it to Pipeline, and `recompute` likewise.
+        schedule: As you give it to Pipeline.
+        recompute: As you give it to Pipeline.
         device: As for Mesh.
         cluster: A cluster file to go by, instead of measuring the allocation.
     """
