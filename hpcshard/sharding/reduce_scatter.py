@@ -124,7 +124,7 @@ class _Flight(NamedTuple):
     data: Array | None
     weights: Sequence[float]
     inbox: Buffer
-    outbox: Buffer | None
+    sent_from: Buffer | None
 
 
 class OrderedReduceScatter:
@@ -167,7 +167,7 @@ class OrderedReduceScatter:
             self._land()
 
     def _land(self) -> None:
-        bucket, plan, request, data, weights, inbox, outbox = self._flights.popleft()
+        bucket, plan, request, data, weights, inbox, sent_from = self._flights.popleft()
         request.wait()
         me, present = self._replicas.rank, set(compress(plan.senders, request.filled()))
         if data is not None and plan.spans[me].start < plan.spans[me].stop:
@@ -176,7 +176,7 @@ class OrderedReduceScatter:
             terms = [data if replica == me else inbox.array for replica in order]
             spans = [plan.spans[replica] for replica in order]
             self._shard.add(bucket, terms, [weights[replica] for replica in order], spans)
-        self._context.pool.give_back(inbox, outbox)
+        self._context.pool.give_back(inbox, sent_from)
 
 
 def _plan(

@@ -16,7 +16,7 @@ OWN_WORK = ("compute", "update")
 _SHORTEST_PERIOD_SECONDS, _LONGEST_PERIOD_SECONDS = 0.5, 60.0
 
 
-class Workload(NamedTuple):
+class RankLoad(NamedTuple):
     """What a rank is dealt in each step."""
 
     microbatches: int
@@ -27,10 +27,10 @@ class RankInfo(NamedTuple):
     rank: int
     host: str
     stage: int
-    workload: Workload | None
+    workload: RankLoad | None
 
 
-_Work = dict[Workload | None, list[float]]
+_Work = dict[RankLoad | None, list[float]]
 """The seconds of a stage's ranks, by their workloads."""
 
 
@@ -40,7 +40,7 @@ class TimeSplit:
     def __init__(self, comms: ProcessGroups, clock: Clock, sampler: Sampler | None) -> None:
         self._world, self._clock = comms.world, clock
         sizes = [len(microbatch.indices) for microbatch in sampler.at(0)] if sampler else []
-        workload = Workload(len(sizes), sum(sizes)) if sampler else None
+        workload = RankLoad(len(sizes), sum(sizes)) if sampler else None
         info = RankInfo(self._world.job_rank, socket.gethostname(), comms.pipeline.rank, workload)
         self.ranks = self._world.gather(info)
         """On rank 0."""
@@ -100,7 +100,7 @@ def slowest_of(ranks: list[RankInfo], splits: list[list[float]]) -> list[RankTim
     return [described(place) for place in slowest[:MOST_RANKS_NAMED]]
 
 
-def _expected_seconds(own: Workload | None, stage: _Work) -> float | None:
+def _expected_seconds(own: RankLoad | None, stage: _Work) -> float | None:
     """The most that the workload `own` takes a rank that is as fast as the others of its stage.
 
     A larger workload costs at most as much more as it has microbatches or samples, and a smaller

@@ -12,7 +12,7 @@ import hpcshard as hs
 from hpcshard.core import clock
 from hpcshard.core.clock import PHASES
 from hpcshard.device import cpu
-from hpcshard.training.timing import MOST_RANKS_NAMED, RankInfo, Workload, slowest_of
+from hpcshard.training.timing import MOST_RANKS_NAMED, RankInfo, RankLoad, slowest_of
 from support import problem
 from support.shared_time import SharedTime
 
@@ -154,7 +154,7 @@ def test_the_split_covers_the_time_between_lines_and_leaves_users_names_alone(ra
 
 
 def test_of_4096_ranks_a_few_are_named_each_against_those_with_its_task():
-    shares = [Workload(3, 24)] * 8 + [Workload(2, 16)] * 4088
+    shares = [RankLoad(3, 24)] * 8 + [RankLoad(2, 16)] * 4088
     seats = [RankInfo(rank, f"node{rank // 4}", rank // 2048, shares[rank]) for rank in range(4096)]
     splits = [[seat.workload.microbatches * (1 + seat.stage), 9, 0, 0, 0, 0] for seat in seats]
     splits[5][0], splits[3000][2] = 9, 1
@@ -180,7 +180,7 @@ def test_of_4096_ranks_a_few_are_named_each_against_those_with_its_task():
     ids=["slow with more", "slow with less", "slow node", "short", "fixed costs", "idle"],
 )
 def test_an_uneven_deal_neither_hides_a_slow_rank_nor_accuses_another(shares, work, ratios):
-    seats = [RankInfo(rank, "node", 0, Workload(*share)) for rank, share in enumerate(shares)]
+    seats = [RankInfo(rank, "node", 0, RankLoad(*share)) for rank, share in enumerate(shares)]
     named = slowest_of(seats, [[seconds, 0, 0, 0, 0, 0] for seconds in work])
     assert {seat["rank"]: seat["against_peers"] for seat in named} == dict(enumerate(ratios))
 
