@@ -5,12 +5,15 @@ import functools
 import itertools
 import math
 import operator
+import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import FrameType
 from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 from torch.utils.hooks import RemovableHandle
 
 from hpcshard.core.errors import HpcshardError
@@ -25,6 +28,7 @@ DISCARDED = (
 )
 
 _GRADIENT_OF = operator.attrgetter("grad")
+_FUNCTION_SOURCE = BackwardCFunction.apply.__code__.co_filename
 _current_pass = torch._C._current_graph_task_id
 
 
@@ -46,7 +50,7 @@ class GradHooks:
         self._comms, self._has_warned = engine.comms, False
         self._packer = GradPacker(parameters, engine)
         self._placeholders = _placeholders_for(self._parameters)
-        self._tracker = PassTracker(self._begin_pass, self._end_pass)
+        self._passes = PassTracker(self._begin_pass, self._end_pass)
         self.has_microbatches = False
         """Whether this rank has sent any in this step."""
         self.in_block = False
@@ -88,7 +92,7 @@ class GradHooks:
             self._refuse_if_interrupted()
         except BaseException:
             if not self._is_open:  # Then it can be dropped.
-                self._tracker.reset()
+                self._passes.reset()
                 self._reset_microbatch()
                 self._set_grads(placeholders=self.has_microbatches)
             raise
@@ -114,7 +118,7 @@ class GradHooks:
                 pass
 
     def forget_step(self) -> None:
-        self._tracker.reset()
+        self._passes.reset()
         self._reset_microbatch()
         if self.has_microbatches:
             self._set_grads(placeholders=False)
@@ -132,7 +136,7 @@ class GradHooks:
             self._has_arrivals = True
             self._refuse_if_shared_pass()
         # An inner pass may be followed by another that adds to the same gradient.
-        if not self.in_block and not self._tracker.may_be_nested:
+        if not self.in_block and not self._passes.has_nested:
             if not self._is_open:
                 self._open_round()
             self._packer.take(parameter, gradient)
@@ -199,7 +203,7 @@ class GradHooks:
             self.refuse(error)
 
     def _refuse_if_interrupted(self) -> None:
-        if self._tracker.passes:
+        if self._passes.running:
             raise HpcshardError(
                 "an earlier backward pass ended in an exception, and other ranks may have part of "
                 "its gradients. Let such exceptions end the job and resume from a checkpoint, or "
@@ -207,8 +211,8 @@ class GradHooks:
             )
 
     def _refuse_if_shared_pass(self) -> None:
-        others = (hooks for hooks in self._instances if hooks is not self and hooks._has_arrivals)
-        if any(_current_pass() in hooks._tracker.passes for hooks in others):
+        others = (hooks for hooks in self._instances if hooks is not self)
+        if any(hooks._has_arrivals and hooks._passes.is_in_this_pass() for hooks in others):
             raise HpcshardError(
                 "one backward pass reached the parameters of two sharded optimizers, whose "
                 "messages would cross. Use one optimizer with two parameter groups, or keep the "
@@ -244,73 +248,74 @@ def _weak_hooks(reference: "weakref.ref[GradHooks]") -> tuple[Any, Any]:
     @torch.utils.hooks.unserializable_hook  # type: ignore[untyped-decorator]
     def before(_: Tensor | None) -> None:
         if hooks := reference():
-            hooks._tracker.notice()
+            hooks._passes.notice()
 
     @torch.utils.hooks.unserializable_hook  # type: ignore[untyped-decorator]
     def after(parameter: nn.Parameter) -> None:
         if hooks := reference():
-            if not hooks._tracker.passes:
-                hooks._tracker.notice()
+            if not hooks._passes.running:
+                hooks._passes.notice()
             hooks._after_gradient(parameter)
 
     return before, after
 
 
 class PassTracker:
-    """Tells, from inside hooks, where each outermost backward pass begins and ends.
-
-    Reentrant checkpointing starts further passes within it. Autograd shows that a pass is nested
-    only at its end, but it numbers passes as they start. So the successor of one that ended as
-    the outermost is outermost too, and any other may be nested.
-    """
-
-    _next_outermost: ClassVar[int] = -1  # The numbers are the whole process's.
+    """Tells where each outermost backward pass begins and ends. Call `notice` from every hook."""
 
     def __init__(self, on_begin: Callable[[], None], on_end: Callable[[], None]) -> None:
         self._on_begin, self._on_end = on_begin, on_end
         self._prehooks: list[RemovableHandle] = []
         self.reset()
-        self.backward(torch.zeros((), device="cpu", requires_grad=True))  # Reads the counter.
-        PassTracker._next_outermost += 1
-
-    @staticmethod
-    def backward(loss: Tensor, **options: Any) -> None:
-        """`loss.backward(**options)`, as a pass that is known to be outermost."""
-
-        def mark(_: Tensor) -> None:
-            PassTracker._next_outermost = _current_pass()
-
-        with loss.register_hook(mark) if loss.requires_grad else contextlib.nullcontext():  # type: ignore[no-untyped-call]
-            loss.backward(**options)  # type: ignore[no-untyped-call]
 
     def reset(self) -> None:
-        self.passes: set[int] = set()
-        """Those noticed so far. An exception leaves them here, since autograd tells nobody."""
-        self.may_be_nested = False
+        self.running = False
+        """Stays true if an exception ends the pass, since autograd then tells nobody."""
+        self.has_nested = False
+        self._outermost: int | None = None
         while self._prehooks:
             self._prehooks.pop().remove()
 
+    def is_in_this_pass(self) -> bool:
+        return self._outermost == _current_pass()
+
     def notice(self, *_: object) -> None:
-        """Call it from every hook."""
-        if (current := _current_pass()) in self.passes:
+        if self._outermost == _current_pass():
             return
-        if not self.passes:
+        host = _hosting_node()
+        if not self.running or (host is None and self._outermost is not None):
             self._on_begin()
-        self.may_be_nested = bool(self.passes) or current != self._next_outermost
-        self.passes.add(current)
-        torch.autograd.Variable._execution_engine.queue_callback(self._end)
+            self.running = True
+        if host is None:
+            self._outermost = _current_pass()
+            torch.autograd.Variable._execution_engine.queue_callback(self._end)
+            return
+        self.has_nested = True
+        if self._outermost is None and not self._prehooks:
+            # A callback queued now would run at the end of the inner pass. The nodes that follow
+            # its host run in the outermost one.
+            following = (node for node, _ in host.next_functions if node is not None)
+            self._prehooks = [node.register_prehook(self.notice) for node in following]
 
     def _end(self) -> None:
-        is_earliest = _current_pass() == min(self.passes)
-        if (host := torch._C._current_autograd_node()) is None:
-            if not is_earliest:  # That one never ended, which the owner refuses.
-                self._on_begin()
-            PassTracker._next_outermost = max(self.passes) + 1
-            self.reset()
-            self._on_end()
-        elif is_earliest:  # The nodes that follow the host run in the pass around this one.
-            following = (node for node, _ in host.next_functions if node is not None)
-            self._prehooks += [node.register_prehook(self.notice) for node in following]
+        self.reset()
+        self._on_end()
+
+
+def _hosting_node() -> Any:
+    """The outermost custom Function whose `backward` is on this thread's stack, or None.
+
+    Autograd itself shows that a pass is nested only as it ends. Waiting for that would keep a whole
+    gradient after every pass that the hooks did not see, such as a gradient penalty's.
+    """
+    host = None
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_code.co_filename == _FUNCTION_SOURCE:
+            candidate = frame.f_locals.get("self")
+            host = candidate if isinstance(candidate, BackwardCFunction) else host
+        frame = frame.f_back
+    return host
 
 
 class ShardedGradient(Tensor):

@@ -18,7 +18,7 @@ from hpcshard.sharding.rules import Rule
 from hpcshard.sharding.state import Stateful
 from hpcshard.sharding.tuning import make_engine
 from hpcshard.torch.arrays import on_current_stream, wait_for_torch
-from hpcshard.torch.grad_hooks import DISCARDED, GradHooks, PassTracker
+from hpcshard.torch.grad_hooks import DISCARDED, GradHooks
 from hpcshard.torch.malloc import return_free_memory, tunes_malloc
 from hpcshard.torch.module_state import BufferBroadcast, ModuleState
 from hpcshard.torch.param_groups import kind_of, rules_of, settings_of, take_state
@@ -146,7 +146,8 @@ class TorchOptimizer(Optimizer):
         with contextlib.nullcontext() if hooks.in_block else own:
             hooks.add_loss(loss)
             scale = self.loss_scale
-            PassTracker.backward(loss if scale == 1 else loss * scale, **options)
+            scaled = loss if scale == 1 else loss * scale
+            scaled.backward(**options)  # type: ignore[no-untyped-call]
 
     @contextlib.contextmanager
     def microbatch(self, *, weight: SupportsFloat = 1.0) -> Iterator[None]:

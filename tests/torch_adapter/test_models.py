@@ -94,7 +94,7 @@ def test_activation_checkpointing(ranks):
     ranks(2, check)
 
 
-def test_a_pass_on_the_inputs_changes_no_bit_and_delays_only_a_plain_backward(ranks):
+def test_a_pass_on_the_inputs_changes_no_bit_and_delays_no_gradient(ranks):
     def train(on_inputs, plain):
         model, opt = tm.sharded()
         head, held = model.net[4].weight, []
@@ -105,7 +105,7 @@ def test_a_pass_on_the_inputs_changes_no_bit_and_delays_only_a_plain_backward(ra
                 torch.autograd.grad(model.net(x).sum(), x)
             (torch.Tensor.backward if plain else opt.backward)(model(0, number))
         opt.step()
-        assert held == [on_inputs and plain] * 2
+        assert held == [False] * 2
         return opt.digest()
 
     def check():
