@@ -22,7 +22,7 @@ _HOMES = {
     "Adam": "sharding.rules",
     "AdamW": "sharding.rules",
     "HpcshardError": "core.errors",
-    "LossScale": "sharding.settings",
+    "LossScale": "sharding.loss_scale",
     "Mesh": "comm.mesh",
     "Pipeline": "pipeline.pipeline",
     "Run": "training.run",
@@ -45,13 +45,13 @@ if TYPE_CHECKING:
     from hpcshard.comm.mesh import Mesh as Mesh
     from hpcshard.core.errors import HpcshardError as HpcshardError
     from hpcshard.pipeline.pipeline import Pipeline as Pipeline
+    from hpcshard.sharding.loss_scale import LossScale as LossScale
     from hpcshard.sharding.optimizer import ShardedOptimizer as ShardedOptimizer
     from hpcshard.sharding.rules import SGD as SGD
     from hpcshard.sharding.rules import Adam as Adam
     from hpcshard.sharding.rules import AdamW as AdamW
     from hpcshard.sharding.rules import cosine_schedule as cosine_schedule
     from hpcshard.sharding.rules import linear_schedule as linear_schedule
-    from hpcshard.sharding.settings import LossScale as LossScale
     from hpcshard.training.auto_mesh import auto_mesh as auto_mesh
     from hpcshard.training.run import Run as Run
     from hpcshard.training.sampler import Sampler as Sampler

@@ -19,8 +19,8 @@ from hpcshard.core.dtypes import DTYPES, HostArray
 from hpcshard.core.errors import HpcshardError
 from hpcshard.sharding.engine import Engine
 from hpcshard.sharding.layout import Bucket
+from hpcshard.sharding.loss_scale import LossScale
 from hpcshard.sharding.rules import UPDATE_RULES
-from hpcshard.sharding.settings import LossScale
 from hpcshard.sharding.state import MASTER, WEIGHT, ResumeHistory
 
 T = TypeVar("T")

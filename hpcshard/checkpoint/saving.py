@@ -37,7 +37,7 @@ from hpcshard.core.errors import HpcshardError
 from hpcshard.core.version import VERSION
 from hpcshard.sharding.engine import Engine
 from hpcshard.sharding.layout import Bucket
-from hpcshard.sharding.settings import LossScale
+from hpcshard.sharding.loss_scale import LossScale
 
 _CACHE_BYTES = 32 << 20
 _LIBRARIES = ("numpy", "torch", "cupy")

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_ROW_LENGTH = 8  # The same for all calls, or ranks in different ones would fail inside MPI.
+_ROW_LENGTH = 9  # The same for all calls, or ranks in different ones would fail inside MPI.
 _ENDED = "the end of the script"
 _POLL_SECONDS = 0.002  # Ranks that have ended should leave their cores to those that have not.
 
@@ -154,7 +154,7 @@ class CollectiveCheck:
             self.exchange(call, ())
 
     def exchange(self, call: str, numbers: Sequence[float]) -> HostArray:
-        """Like `require`, and returns every rank's `numbers`, up to seven, a row each."""
+        """Like `require`, and returns every rank's `numbers`, up to eight, a row each."""
         if self._owes_messages:
             raise HpcshardError(
                 f"{call} cannot follow a step that an exception interrupted, since other ranks "

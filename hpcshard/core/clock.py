@@ -33,6 +33,9 @@ class Clock:
         seconds, self._seconds = self._seconds, [0.0] * len(PHASES)
         return seconds
 
+    def now(self) -> float:
+        return perf_counter()
+
     def _charge(self) -> None:
         phase, start = self._open[-1], self._since
         self._since = now = perf_counter()

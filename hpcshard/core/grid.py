@@ -51,10 +51,6 @@ class Grid:
         return self.replicas * self.pipeline
 
     def slice_of(self, replica: int) -> int:
-        """Which slice of every bucket a replica owns.
-
-        A data group's slices lie side by side. Weights are gathered across it first, so that only
-        1/sharding of them crosses between nodes, and then within the sharding group.
-        """
+        """The slice that a reduce-scatter along `sharding` and then `data` leaves a replica."""
         data_index, shard_index = divmod(replica, self.sharding)
         return shard_index * self.data + data_index

@@ -21,7 +21,7 @@ from hpcshard.device.cuda_kernels import (
     VECTOR_BYTES,
     words,
 )
-from hpcshard.device.interface import BLOCK, Device, Formula, Operands, Transfer
+from hpcshard.device.interface import BLOCK, Device, Formula, Operands, Transfer, round_up
 from hpcshard.device.streams import DirectTransfer, StagedTransfer, Streams, copy, mark, pinned
 
 _BYTE = np.dtype(np.uint8)
@@ -123,7 +123,7 @@ class CudaDevice:
         return out
 
     def download_together(self, arrays: Sequence[Array]) -> list[HostArray]:
-        starts = [0, *itertools.accumulate(_round_up(array.nbytes, 8) for array in arrays)]
+        starts = [0, *itertools.accumulate(round_up(array.nbytes, 8) for array in arrays)]
         spans = [slice(at, at + array.nbytes) for at, array in zip(starts, arrays, strict=False)]
         joined, stream = self.empty(starts[-1], _BYTE), self._streams.current()
         for span, array in zip(spans, arrays, strict=True):
@@ -155,7 +155,7 @@ class CudaDevice:
         for start, stop in gaps:
             if start < stop:
                 fields += covered, 0, 0, start, stop - start
-                covered += _round_up(stop - start, BLOCK)
+                covered += round_up(stop - start, BLOCK)
         count = np.int64(len(fields) // PIECE_FIELDS)
         if count > MAX_PIECES:
             table = self.upload(np.array(fields, np.int64))
@@ -233,7 +233,3 @@ class CudaDevice:
                 f"{free} of {total} MiB are free. Use more GPUs, offload=True, or a smaller "
                 "microbatch or comm_buffer_mb; pass the initial parameters as NumPy arrays"
             ) from None
-
-
-def _round_up(count: int, multiple: int) -> int:
-    return count + -count % multiple

@@ -195,3 +195,7 @@ def one_ahead(items: Iterable[T]) -> Iterator[T]:
         if len(waiting) > 1:
             yield waiting.pop(0)
     yield from waiting
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple

@@ -15,6 +15,7 @@ from hpcshard.comm.mesh import Mesh, comms_of
 from hpcshard.core.checks import listed, one_of, positive, whole_number
 from hpcshard.core.dtypes import Array
 from hpcshard.core.errors import HpcshardError, log
+from hpcshard.core.microbatch import Microbatch
 from hpcshard.pipeline.executor import Executor, Work
 from hpcshard.pipeline.graph import Edge
 from hpcshard.pipeline.p2p import Links
@@ -38,7 +39,6 @@ from hpcshard.pipeline.stage import (
     StageLayer,
     Training,
 )
-from hpcshard.sharding.assignment import Microbatch
 from hpcshard.sharding.engine import StepResult
 from hpcshard.sharding.optimizer import EngineOwner
 from hpcshard.sharding.rules import Rule

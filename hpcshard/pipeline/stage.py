@@ -11,11 +11,11 @@ import numpy as np
 from hpcshard.core.checks import is_scalar, listed
 from hpcshard.core.dtypes import Array, Gradients
 from hpcshard.core.errors import HpcshardError
+from hpcshard.core.microbatch import Microbatch, random_stream, stream_of
 from hpcshard.device.interface import Device
 from hpcshard.pipeline.executor import Work, error_in
 from hpcshard.pipeline.p2p import normalized
 from hpcshard.pipeline.schedules import BACKWARD, FORWARD, REPORT, WEIGHTS, task_name
-from hpcshard.sharding.assignment import Microbatch, random_stream, stream_of
 from hpcshard.sharding.bucketer import GradBucketer
 from hpcshard.sharding.engine import Engine
 from hpcshard.sharding.state import Stateful

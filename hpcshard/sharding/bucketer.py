@@ -13,8 +13,8 @@ from hpcshard.core.checks import listed
 from hpcshard.core.clock import Clock
 from hpcshard.core.dtypes import DTYPES, Array
 from hpcshard.core.errors import HpcshardError
-from hpcshard.device.interface import BLOCK, Device
-from hpcshard.sharding.layout import MAX_IN_FLIGHT, Bucket, Layout, Segment, round_up, sends_copies
+from hpcshard.device.interface import BLOCK, Device, round_up
+from hpcshard.sharding.layout import MAX_IN_FLIGHT, Bucket, Layout, Segment, sends_copies
 
 _VIEWS_REMEMBERED = 32
 _PROGRESS_SECONDS = 50e-6  # Small gradients come far more often than messages finish.

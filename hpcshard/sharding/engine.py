@@ -27,12 +27,13 @@ from hpcshard.sharding.layout import (
     sends_copies,
     wire_itemsize,
 )
+from hpcshard.sharding.loss_scale import LossScale, next_scale
 from hpcshard.sharding.model import plan_model, tensors_of
 from hpcshard.sharding.params import FlatParams
 from hpcshard.sharding.reduce_scatter import GradShard, NativeReduceScatter, OrderedReduceScatter
 from hpcshard.sharding.reducer import Reducer, Stage1Reducer, Stage2Reducer
 from hpcshard.sharding.rules import Rule, comparable, learning_rate, update_rule_of
-from hpcshard.sharding.settings import MIB, LossScale, Settings, next_scale
+from hpcshard.sharding.settings import MIB, Settings
 from hpcshard.sharding.state import Counters, ResumeHistory, SlotShards, Stateful
 from hpcshard.sharding.ties import Ties
 from hpcshard.sharding.update import Updater

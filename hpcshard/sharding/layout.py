@@ -14,7 +14,7 @@ from functools import cached_property
 import xxhash
 
 from hpcshard.core.dtypes import DTYPES, wide
-from hpcshard.device.interface import BLOCK
+from hpcshard.device.interface import BLOCK, round_up
 
 MAX_BUCKET_BYTES = 1 << 30
 """Keeps every MPI count, in bytes, well below 2**31."""
@@ -258,7 +258,3 @@ def _draft_buckets(
         draft.used += round_up(size, BLOCK)
     # A bucket is full when its last tensor arrives. The sort is stable, so pieces stay in order.
     return sorted(drafts, key=lambda draft: -draft.segments[-1].tensor)
-
-
-def round_up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple

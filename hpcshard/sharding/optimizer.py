@@ -6,9 +6,10 @@ from typing import Any, SupportsFloat
 from hpcshard.comm.mesh import Mesh, comms_of
 from hpcshard.core.dtypes import Array, Gradients
 from hpcshard.sharding.engine import Engine, StepResult
+from hpcshard.sharding.loss_scale import LossScale
 from hpcshard.sharding.params import Params
 from hpcshard.sharding.rules import Rule
-from hpcshard.sharding.settings import LossScale, Settings
+from hpcshard.sharding.settings import Settings
 from hpcshard.sharding.tuning import make_engine
 
 

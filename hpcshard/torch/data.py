@@ -14,8 +14,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 
 from hpcshard.core.checks import listed
 from hpcshard.core.errors import HpcshardError, log
+from hpcshard.core.microbatch import Microbatch, stream_of
 from hpcshard.device.binding import current_gpu
-from hpcshard.sharding.assignment import Microbatch, stream_of
 from hpcshard.training.sampler import Sampler, settings_of
 
 T = TypeVar("T")

@@ -14,9 +14,8 @@ from torch import Tensor, nn
 from hpcshard.core.checks import listed
 from hpcshard.core.dtypes import Array
 from hpcshard.core.errors import HpcshardError
-from hpcshard.device.interface import Device
+from hpcshard.device.interface import Device, round_up
 from hpcshard.sharding.engine import Engine
-from hpcshard.sharding.layout import round_up
 from hpcshard.sharding.state import Stateful
 from hpcshard.torch.arrays import as_array, as_tensor, on_current_stream
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from hpcshard.checkpoint.run_folder import RunFolder
+from hpcshard.checkpoint.run_folder import FLAG_BITS, RunFolder
 from hpcshard.comm.consensus import Group
 from hpcshard.comm.process_groups import ProcessGroups
 from hpcshard.core.checks import positive
@@ -29,6 +29,9 @@ _EXIT_SECONDS = 5.0  # For the ranks to exit and the job to requeue itself.
 _SAFETY_FACTOR = 2.0  # The last save may have to wait for one that is under way.
 _UNMEASURED_SAVE_SHARE = 0.1
 _UNMEASURED_SAVE_SECONDS = 300.0
+
+WANTS_VOTE, SAVE_IS_OLD = 1 << FLAG_BITS, 2 << FLAG_BITS  # Above the run folder's flags.
+_LONG_WAIT_SECONDS = 0.5
 
 
 class StopSignals:
@@ -106,18 +109,25 @@ class Deadline:
 
 
 def exchange_step(
-    comms: ProcessGroups, call: str, seconds: Sequence[float], flags: int
+    comms: ProcessGroups, call: str, seconds: Sequence[float], flags: int, arrival: float = 0.0
 ) -> tuple[dict[str, float], int]:
     """`comms.check_same_collective(call)`, with all that ranks share between steps in its messages.
 
-    Returns the mean over all ranks of each phase's `seconds`, and the OR of their `flags`.
+    Returns the mean over all ranks of each phase's `seconds`, and the OR of their `flags`. That has
+    WANTS_VOTE too if their times of `arrival` are far apart: a stop may have come during the wait.
     """
     sums = [int(part * 1e9) for part in seconds]  # As integers, all ranks get the same.
     axes = ((comms.replicas, comms.replicas_check), (comms.pipeline, comms.stages_check))
     for group, check in axes:
         if group.size > 1:
-            rows = check.exchange(call, (*sums, flags)).astype(np.int64)
-            sums, flags = rows[:, :-1].sum(axis=0).tolist(), int(np.bitwise_or.reduce(rows[:, -1]))
+            rows = check.exchange(call, (*sums, flags, arrival))
+            whole, arrivals = rows[:, :-1].astype(np.int64), rows[:, -1]
+            sums, flags = (
+                whole[:, :-1].sum(axis=0).tolist(),
+                int(np.bitwise_or.reduce(whole[:, -1])),
+            )
+            arrival = arrivals.max()
+            flags |= WANTS_VOTE * bool(arrival - arrivals.min() > _LONG_WAIT_SECONDS)
     means = (total // (1000 * comms.world.size) / 1e6 for total in sums)  # Whole microseconds.
     return dict(zip(PHASES, means, strict=True)), flags
 

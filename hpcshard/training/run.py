@@ -12,7 +12,7 @@ import xxhash
 
 from hpcshard.checkpoint.api import agreed_path, save
 from hpcshard.checkpoint.lease import BatchJob
-from hpcshard.checkpoint.run_folder import FLAG_BITS, RunFolder
+from hpcshard.checkpoint.run_folder import RunFolder
 from hpcshard.checkpoint.values import encode
 from hpcshard.core.checks import counted, positive, whole_number
 from hpcshard.core.dtypes import HostArray
@@ -21,14 +21,20 @@ from hpcshard.core.records import STOPPED_EARLY
 from hpcshard.launch.schedulers import current_scheduler
 from hpcshard.sharding.engine import Engine, Trainable, engine_of
 from hpcshard.sharding.state import WEIGHT
-from hpcshard.training.control import JobControl, StopSignals, checked_hang_timeout, exchange_step
+from hpcshard.training.control import (
+    SAVE_IS_OLD,
+    WANTS_VOTE,
+    JobControl,
+    StopSignals,
+    checked_hang_timeout,
+    exchange_step,
+)
 from hpcshard.training.logger import RunLogger
 from hpcshard.training.sampler import Sampler, settings_of
 from hpcshard.training.status import Ending, RunStatus
 from hpcshard.training.trace import traced_steps
 
 _NEXT_STEP, _WAY_OUT = "the run's next step", "the way out of the run's loop"
-_WANTS_VOTE, _SAVE_IS_OLD = 1 << FLAG_BITS, 2 << FLAG_BITS  # Above the run folder's flags.
 
 
 class Run:
@@ -187,6 +193,7 @@ class Run:
         if engine.steps_taken == 0:
             engine.digest()  # Raises if only some ranks initialized the weights.
         self._logger.begin_loop(total)
+        self._met_at = self._clock.now()
         while (step := engine.steps_taken) < total:
             self._require_open()
             with self._clock.reduce:
@@ -219,19 +226,19 @@ class Run:
         with self._clock.reduce:
             flags = self._folder.flags()
             if self._control.wants_vote(step, self._folder):
-                flags |= _WANTS_VOTE
+                flags |= WANTS_VOTE
         minutes = self._save_minutes if self._world.rank == 0 else None  # One clock decides.
         if minutes and time.monotonic() - self._saved_at >= 60 * minutes:
-            flags |= _SAVE_IS_OLD
+            flags |= SAVE_IS_OLD
         flags = self._log_step(_NEXT_STEP, flags)
         with self._clock.reduce:
             self._folder.poll(flags)
             if is_first:  # Now, and not first at a save that is hours away.
                 self._checked_extra_hash()
-        is_due = flags & _SAVE_IS_OLD or (self._save_every and step % self._save_every == 0)
+        is_due = flags & SAVE_IS_OLD or (self._save_every and step % self._save_every == 0)
         if is_due and step < total:
             self._save(wait=False)
-        return bool(flags & _WANTS_VOTE or is_due or is_first)  # A stop may have come meanwhile.
+        return bool(flags & WANTS_VOTE or is_due or is_first)  # A stop may have come meanwhile.
 
     def _leave_loop(self) -> None:
         has_stepped = self._check_step(leaving=True)
@@ -246,7 +253,9 @@ class Run:
         """Returns the OR of all ranks' `flags`."""
         seconds = self._logger.lap()
         with self._clock.reduce:  # Here the others wait for a rank that is slow after its step.
-            means, flags = exchange_step(self._engine.comms, call, seconds, flags)
+            arrival = self._clock.now() - self._met_at
+            means, flags = exchange_step(self._engine.comms, call, seconds, flags, arrival)
+            self._met_at = self._clock.now()
         self._logger.end_step(seconds, means)
         return flags
 

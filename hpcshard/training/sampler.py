@@ -7,7 +7,8 @@ from hpcshard.comm.mesh import Mesh, comms_of
 from hpcshard.core.checks import whole_number
 from hpcshard.core.dtypes import HostArray
 from hpcshard.core.errors import HpcshardError
-from hpcshard.sharding.assignment import Assignment, Microbatch
+from hpcshard.core.microbatch import Microbatch
+from hpcshard.sharding.assignment import Assignment
 
 MAX_SAMPLES = 1 << 62
 

@@ -8,6 +8,7 @@ from hpcshard.core import exact
 from hpcshard.core.dtypes import DTYPES, is_half, wide
 from hpcshard.device.interface import BLOCK, Column, Operands
 from hpcshard.device.select import bind_device
+from hpcshard.sharding.rules import moments_of, update_rule_of
 from support.gpu import ON_HARDWARE, to_gpu, to_host
 
 every_dtype = pytest.mark.parametrize("dtype", list(DTYPES))
@@ -116,13 +117,14 @@ def test_update(ranks, dtype, formula):
         weights = master.astype(DTYPES[dtype])
         weights[::7] = 0.5  # Edited, so that the master no longer holds.
         weights, master = put(weights), put(master) if is_half(dtype) else None
-        moments = [put(abs(awkward(rng, size, wide(dtype)))) for _ in rules[0]._moments()]
+        moments = [put(abs(awkward(rng, size, wide(dtype)))) for _ in moments_of(rules[:1])]
         blocks = put(rng.integers(0, len(rules) + 1, size // BLOCK, np.int32))
         rows = put(np.array([-1, *range(len(rules))], np.int32))
         for updates in range(3):
             table = np.zeros((len(rules), len(Column)))
             for row, rule in zip(table, rules, strict=True):
-                coefficients = {Column.SCALE: 0.3, **rule._coefficients(rule.lr, updates)}
+                coefficients = update_rule_of(rule).coefficients(rule, rule.lr, updates)
+                coefficients[Column.SCALE] = 0.3
                 row[list(coefficients)] = list(coefficients.values())
             sums = put(awkward(rng, size, wide(dtype)))
             operands = Operands(weights, master, sums, tuple(moments), blocks)

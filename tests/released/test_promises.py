@@ -4,6 +4,7 @@ Each release's folder is what `program.py FOLDER 3` left on 2 ranks of it. Never
 """
 
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -41,3 +42,19 @@ def test_its_stored_runs_go_on_to_them_on_other_ranks(mpiexec, tmp_path, capsys,
         assert main(["report", str(runs / name), "--json"]) == 0
         facts = json.loads(capsys.readouterr().out)
         assert [launch["ranks"] for launch in facts["launches"]] == [2, 3]
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        *(f"sharding.rules.{name}" for name in ("Adam", "AdamW", "SGD")),
+        "sharding.loss_scale.LossScale",
+        "sharding.engine.StepResult",
+        "core.microbatch.Microbatch",
+        "core.errors.HpcshardError",
+        "checkpoint.warm_start.WeightsReport",
+    ],
+)
+def test_classes_stay_where_users_pickles_look_for_them(path):
+    module, _, name = f"hpcshard.{path}".rpartition(".")
+    assert pickle.loads(f"c{module}\n{name}\n.".encode()).__name__ == name

@@ -75,6 +75,31 @@ def test_means_and_flags_span_all_stages(ranks, pipeline):
     assert ranks(4, exchange) == [(means, 0b1111)] * 4
 
 
+def test_a_stop_that_reaches_a_rank_while_it_waits_for_another_costs_no_step(mpiexec, tmp_path):
+    script = """
+import signal, sys, time, numpy as np, hpcshard as hs
+from unittest import mock
+from hpcshard.training import run as module
+mesh, ones, exchange = hs.Mesh(), {"w": np.ones(4)}, module.exchange_step
+opt = hs.ShardedOptimizer(ones, hs.SGD(), mesh)
+
+def signalled_within(*arguments):
+    if (mesh.rank, opt.steps_taken) == (1, 4):
+        signal.raise_signal(signal.SIGUSR1)
+        mesh.sharding.send(None, 0)
+    return exchange(*arguments)
+
+with mock.patch.object(module, "exchange_step", signalled_within), hs.Run(sys.argv[1], opt) as run:
+    for step in run.steps(8):
+        opt.accumulate(ones)
+        opt.step()
+        if (mesh.rank, step) == (0, 3):
+            mesh.sharding.recv(source=1)
+            time.sleep(2)"""
+    job = mpiexec(2, "-c", script, tmp_path, check=False)
+    assert job.returncode == 75 and "saved step 4 and stopped" in job.stderr
+
+
 def test_a_rank_that_leaves_after_a_plain_step_is_named_on_all(ranks, tmp_path):
     def leave():
         mesh, opt = problem.build()
