@@ -286,8 +286,10 @@ class _Arrays:
 
 def environment_of(engine: Engine) -> dict[str, str]:
     """What a run's bits depend on besides its state."""
+    # A part of one microbatch gives the bits of none.
+    presum = "" if engine.comms.presum in (None, 1) else f", presum={engine.comms.presum}"
     facts = {
-        "reduction": f"{engine.settings.reduction} (stage {engine.settings.stage})",
+        "reduction": f"{engine.settings.reduction} (stage {engine.settings.stage}{presum})",
         "hardware": engine.device.describe(),
         "hpcshard": VERSION,
     }

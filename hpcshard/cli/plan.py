@@ -46,6 +46,7 @@ _LIMITS = {
     "microbatches": 10**9,
     "tokens": 10**9,
     "pipeline": MOST_DEVICES,
+    "presum": 10**9,
 }
 _LEADERS, _ALL_UP_TO, _GROUPS_SHOWN, _HOSTS_SHOWN = 3, 12, 16, 4
 
@@ -64,6 +65,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("how it is trained").add_argument
     add("--microbatches", metavar="N", help=f"a step; default: the sampler's, or {_MICROBATCHES}")
     add("--tokens", metavar="N", help=f"in a microbatch; default: {_TOKENS}")
+    add("--presum", metavar="K", help="the microbatches that a sharding group adds up by itself")
     add("--pipeline", metavar="N", help="rank only the meshes with this many stages")
     add("--schedule", type=str.lower, choices=SCHEDULES, default="1f1b", help="default: 1f1b")
     add("--recompute", action="store_true", help="keep only the input of a pipeline stage")
@@ -105,6 +107,7 @@ def _workload(args: argparse.Namespace) -> tuple[Workload, int | None]:
     workload = replace(
         workload,
         microbatches=args.microbatches or workload.microbatches,
+        presum=args.presum,
         zero_stage=args.stage,
         reduction=args.reduction,
         schedule=args.schedule,
@@ -165,6 +168,8 @@ def _facts(
         "dtype": workload.dtype,
         "layers": len(workload.layers),
         "microbatches": workload.microbatches,
+        "presum": workload.presum,
+        "recommended_presum": _recommended_presum(workload, mapping),
         "ranks": len(mapping),
         "nodes": len({place["hostname"] for place in mapping}),
         "best": _mesh(workload, plans[0]),
@@ -174,8 +179,15 @@ def _facts(
     }
 
 
+def _recommended_presum(workload: Workload, mapping: Sequence[dict[str, Any]]) -> int | None:
+    """A part for each of a stage's nodes. None if there is one node, or nothing to add in it."""
+    nodes = len({place["hostname"] for place in mapping if place["pipeline"] == 0})
+    return workload.microbatches // nodes if 1 < nodes <= workload.microbatches // 2 else None
+
+
 def _mesh(workload: Workload, plan: MeshPlan) -> dict[str, Any]:
     grid = plan.grid
+    is_idle = workload.assignment(grid).firsts() >= workload.microbatches
     return {
         **asdict(grid),
         "fits": plan.fits,
@@ -187,7 +199,7 @@ def _mesh(workload: Workload, plan: MeshPlan) -> dict[str, Any]:
         "sent_bytes": plan.traffic.bytes,
         "network_bytes": plan.traffic.network_bytes,
         "messages": plan.traffic.messages,
-        "idle_ranks": max(grid.replicas - workload.microbatches, 0) * grid.pipeline,
+        "idle_ranks": int(is_idle.sum()) * grid.pipeline,
     }
 
 
@@ -220,6 +232,7 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
     yield from _mapping_lines(facts["mapping"], best["sharding"])
     yield ""
     axes = ", ".join(f"{axis}={best[axis]}" for axis in ("data", "sharding", "pipeline"))
+    axes += f", presum={facts['presum']}" if facts["presum"] else ""
     yield f"Best: Mesh({axes}) on {counted(facts['nodes'], 'node')}"
     memory = ", ".join(
         f"{name.replace('_', ' ')} {decimal(size)}"
@@ -233,6 +246,8 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
         yield f"  {counted(best['idle_ranks'], 'rank')} would get no microbatch. Use fewer ranks."
     if best["pipeline"] > 1:
         yield "  This needs an hpcshard.Pipeline. For the best mesh without one, add --pipeline 1."
+    if (presum := facts["recommended_presum"]) and not facts["presum"]:
+        yield f"  All gradients cross the network. With --presum {presum}, only sums do."
     if least:
         yield (
             f"It fits on as few as {counted(least['ranks'], 'rank')}, on "

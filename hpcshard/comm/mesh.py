@@ -6,7 +6,9 @@ messages, hang reports and GPU binding name the same process wherever it is plac
 
 from __future__ import annotations
 
+import math
 import os
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -22,7 +24,7 @@ from hpcshard.comm.runtime import (
     launched_local_rank,
     mpi,
 )
-from hpcshard.core.checks import one_of
+from hpcshard.core.checks import one_of, whole_number
 from hpcshard.core.errors import HpcshardError
 from hpcshard.core.grid import Grid
 from hpcshard.device.select import bind_device
@@ -77,6 +79,9 @@ class Mesh:
             then starts MPI, so create the mesh before any GPU array and before importing
             mpi4py.MPI.
         comm: The ranks to use, whose order is kept. If unset, all of the job's.
+        presum: Add up so many microbatches in a row within one sharding group, and send only their
+            sum to the other groups. The bits then depend on it, and still on no allocation. With
+            neither `data` nor `sharding`, each node becomes a group.
     """
 
     def __init__(
@@ -87,19 +92,31 @@ class Mesh:
         sharding: int | None = None,
         device: str | None = None,
         comm: Intracomm | None = None,
+        presum: int | None = None,
     ) -> None:
         members = assemble(comm, device)
         group = members.group
         with group.failing_together():
             grid = Grid.fit(group.size, data=data, sharding=sharding, pipeline=pipeline)
-        group.require_same("the mesh", vars(grid))
+            presum = None if presum is None else whole_number("presum", presum)
+        by_node = presum is not None and data is None and sharding is None
+        facts = {"presum": presum, **vars(grid), "grouping by node": by_node}
+        group.require_same("the mesh", facts)
+        if by_node:  # The largest groups that fill every node and stage, however uneven.
+            size = math.gcd(grid.replicas, *Counter(group.allgather(members.node)).values())
+            grid = Grid(grid.replicas // size, size, grid.pipeline)
         # Ordering by node keeps sharding groups within nodes under a cyclic distribution too.
         # With one group there is nothing to gain, and scripts may deal their work by rank.
         keeps_order = comm is not None or group.size in (grid.data, grid.sharding)
-        self._arrange(members, grid, group.rank if keeps_order else members.node, None)
+        self._arrange(members, grid, presum, group.rank if keeps_order else members.node, None)
 
     def _arrange(
-        self, members: Members, grid: Grid, key: int, choice: Mapping[str, object] | None
+        self,
+        members: Members,
+        grid: Grid,
+        presum: int | None,
+        key: int,
+        choice: Mapping[str, object] | None,
     ) -> None:
         """Ranks take the grid's positions in the order of `key`, and then of their numbers."""
         self.rank: int = members.group.rank
@@ -107,23 +124,29 @@ class Mesh:
         self.local_rank: int = members.local_rank
         world = members.group.split(0, key)
         members.group.comm.Free()
-        self._comms = comms = split_along_axes(world, grid, members.node, members.device, choice)
+        self._comms = comms = split_along_axes(
+            world, grid, presum, members.node, members.device, choice
+        )
         self.data: Intracomm = comms.data.split(0, 0).comm
         self.sharding: Intracomm = comms.sharding.split(0, 0).comm
         self.pipeline: Intracomm = comms.pipeline.split(0, 0).comm
 
     def __repr__(self) -> str:
-        grid = self._comms.grid
-        return f"Mesh(data={grid.data}, sharding={grid.sharding}, pipeline={grid.pipeline})"
+        given = {**vars(self._comms.grid), "presum": self._comms.presum}
+        return f"Mesh({', '.join(f'{name}={value}' for name, value in given.items() if value)})"
 
 
 def placed_mesh(
-    members: Members, grid: Grid, order: Sequence[int], choice: Mapping[str, object]
+    members: Members,
+    presum: int | None,
+    grid: Grid,
+    order: Sequence[int],
+    choice: Mapping[str, object],
 ) -> Mesh:
     """The mesh in which rank `order[p]` has position p. Collective."""
     assert order[0] == 0, "users count on rank 0 being the one whose extra and metrics are kept"
     mesh = Mesh.__new__(Mesh)
-    mesh._arrange(members, grid, order.index(members.group.rank), choice)
+    mesh._arrange(members, grid, presum, order.index(members.group.rank), choice)
     return mesh
 
 

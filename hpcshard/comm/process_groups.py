@@ -17,6 +17,8 @@ class ProcessGroups:
     """A rank's group along each axis of a mesh."""
 
     grid: Grid
+    presum: int | None
+    """The microbatches in a part of the two-level sum, if that is used."""
     world: Group
     """All ranks, by grid position. Its rank 0 is `Mesh.rank` 0."""
     replicas: Group
@@ -27,6 +29,8 @@ class ProcessGroups:
     """The stages of this replica. Its rank is the stage's number."""
     teams: Teams
     """The replicas by sharding group or, if only one axis holds them, by node."""
+    nodes: int
+    """How many this stage lies on."""
     device: Device | None
     """The device that the user asked for. If None, the parameters decide."""
     choice: Mapping[str, object] | None
@@ -49,20 +53,28 @@ class ProcessGroups:
 
 
 def split_along_axes(
-    world: Group, grid: Grid, node: int, device: Device | None, choice: Mapping[str, object] | None
+    world: Group,
+    grid: Grid,
+    presum: int | None,
+    node: int,
+    device: Device | None,
+    choice: Mapping[str, object] | None,
 ) -> ProcessGroups:
     """`world` is in the order of the grid, and `node` names this rank's. Collective."""
     stage, replica = divmod(world.rank, grid.replicas)
     data_index, shard_index = divmod(replica, grid.sharding)
     replicas, stages = world.split(stage, replica), world.split(replica, stage)
+    nodes = replicas.allgather(node)
     return ProcessGroups(
         grid=grid,
+        presum=presum,
         world=world,
         replicas=replicas,
         data=replicas.split(shard_index, data_index),
         sharding=replicas.split(data_index, shard_index),
         pipeline=stages,
-        teams=_teams(grid, replicas.allgather(node)),
+        teams=_teams(grid, nodes),
+        nodes=len(set(nodes)),
         device=device,
         choice=choice,
         replicas_check=CollectiveCheck(replicas),

@@ -165,7 +165,8 @@ class HostTransport:
 
     def __init__(self, world: Group) -> None:
         self._probe = functools.partial(world.comm.Iprobe, tag=_UNUSED_TAG)
-        self._unposted: deque[Request] = deque()
+        self._unposted: dict[Group, deque[Request]] = {}
+        """A queue for each group, since ranks interleave their groups' requests differently."""
 
     def transfer(self) -> Transfer:
         return InPlace()
@@ -174,7 +175,7 @@ class HostTransport:
         self, group: Group, route: Route, source: Array, target: Array, tag: int = 0
     ) -> Request:
         request = Request(self, group, route, source, target, tag)
-        self._unposted.append(request)
+        self._unposted.setdefault(group, deque()).append(request)
         self.post_ready()
         return request
 
@@ -185,12 +186,15 @@ class HostTransport:
         return self.start(group, routes.receive(peer, array.nbytes), NOTHING, array, tag)
 
     def post_ready(self) -> None:
-        while self._unposted and self._unposted[0].post():
-            self._unposted.popleft()
+        for group, queue in list(self._unposted.items()):
+            while queue and queue[0].post():
+                queue.popleft()
+            if not queue:
+                del self._unposted[group]
 
     def may_block_for(self, request: Request) -> bool:
         """Not while another is unposted: the peer may answer only once it has that one."""
-        return not self._unposted or self._unposted[0] is request
+        return all(queue[0] is request for queue in self._unposted.values())
 
     def progress(self) -> None:
         self.post_ready()

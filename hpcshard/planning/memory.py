@@ -1,9 +1,11 @@
 """A rank's memory at its peak, and the fewest ranks that a workload fits on. Pure."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from hpcshard.core.grid import Grid
 from hpcshard.planning.cluster import MOST_DEVICES, Cluster, Machine
 from hpcshard.planning.stages import Chunks, StageCost, cut, stages_of
 from hpcshard.planning.workload import Workload
@@ -37,20 +39,23 @@ class Memory:
 
 
 def memory_of(
-    workload: Workload, stages: Sequence[StageCost], replicas: int, kind: str
+    workload: Workload, stages: Sequence[StageCost], grid: Grid, kind: str
 ) -> tuple[Memory, ...]:
     """The memory of each stage, on devices of that kind."""
     memories, native = [], workload.reduction == "native"
+    two_levels, rounds = workload.has_two_levels, workload.rounds(grid)
     for number, stage in enumerate(stages):
-        buckets = buffers_in_use(kind, replicas, stage.buckets, stage.packed_buckets, native=native)
+        counts = stage.buckets, stage.packed_buckets
+        buckets = buffers_in_use(kind, grid, *counts, native=native, two_levels=two_levels)
+        unsharded = stage.whole_sums * (workload.zero_stage == 1)
         receives = _POSTED_RECEIVES * sum(flow.bytes for flow in stage.p2p.values())
         in_step = Memory(
             weights=stage.weights,
-            gradient_sums=stage.sums + (stage.whole_sums if workload.zero_stage == 1 else 0),
+            gradient_sums=stage.sums * (1 + grid.data * two_levels) + unsharded,
             optimizer=stage.state,
             buffers=stage.tables + buckets * stage.largest_bucket + receives,
             gradients=max(layer.bytes for chunk in stage.chunks for layer in chunk),
-            activations=_activations(workload, stage.chunks, number, len(stages), replicas),
+            activations=_activations(workload, stage.chunks, number, len(stages), rounds),
         )
         # Initial values stay on the host until they are copied. Zeros take no pages until used.
         at_start = 2 * stage.weights + stage.masters if kind == "cpu" else 0
@@ -58,8 +63,8 @@ def memory_of(
     return tuple(memories)
 
 
-def _activations(workload: Workload, chunks: Chunks, stage: int, stages: int, replicas: int) -> int:
-    live = passes_in_flight(workload, stage, stages, workload.rounds(replicas))
+def _activations(workload: Workload, chunks: Chunks, stage: int, stages: int, rounds: int) -> int:
+    live = passes_in_flight(workload, stage, stages, rounds)
     saved = max(sum(layer.saved for layer in chunk) for chunk in chunks)
     if workload.recompute:  # A chunk's input is about as large as its first layer's output.
         return saved + live * max(chunk[0].output for chunk in chunks)
@@ -96,8 +101,10 @@ def smallest_allocation(
     usable, kind = USABLE * _capacity(like)[0], like.devices[0].kind
 
     def fits(length: int, replicas: int) -> bool:
-        stages = stages_of(workload, length, replicas, kind)
-        return max(memory.total for memory in memory_of(workload, stages, replicas, kind)) <= usable
+        sharding = math.gcd(replicas, len(like.devices))
+        grid = Grid(replicas // sharding, sharding, length)
+        stages = stages_of(workload, grid, kind)
+        return max(memory.total for memory in memory_of(workload, stages, grid, kind)) <= usable
 
     # Laying out buckets takes time, so a lower bound picks the lengths that are worth it.
     candidates = []
@@ -129,8 +136,11 @@ def _might_fit(workload: Workload, pipeline: int, limit: float, kind: str) -> Ca
         whole = weights + sum(size.sums for size in sizes) * (workload.zero_stage == 1)
         whole += max(layer.bytes for chunk in chunks for layer in chunk)
         stages.append((number, chunks, whole, sum(size.sums + size.state for size in sizes)))
+    count = workload.microbatches
     return lambda replicas: all(
-        whole + split / replicas + _activations(workload, chunks, number, pipeline, replicas)
+        whole
+        + split / replicas
+        + _activations(workload, chunks, number, pipeline, -(-count // replicas))
         <= limit
         for number, chunks, whole, split in stages
     )

@@ -125,16 +125,16 @@ class _Planner:
     def __init__(self, workload: Workload, cluster: Cluster, keep_first: bool) -> None:
         self._workload, self._fabric, self._keep_first = workload, Fabric(cluster), keep_first
         self._ids = np.array([device.global_id for device in cluster.devices])
-        self._costed = functools.cache(self._cost)
+        self._stages = functools.cache(lambda grid: stages_of(workload, grid, self._fabric.kind))
 
     def search(self, grid: Grid) -> PlacementSearch:
-        stages, memories = self._costed(grid.pipeline, grid.replicas)
+        stages, memories = self._cost(grid)
         needs = np.repeat([float(memory.total) for memory in memories], grid.replicas)
         time_model = TimeModel(self._workload, grid, stages, self._fabric)
         return PlacementSearch(grid, self._fabric, time_model, needs, self._keep_first)
 
     def plan(self, grid: Grid, order: HostArray) -> MeshPlan:
-        stages, memories = self._costed(grid.pipeline, grid.replicas)
+        stages, memories = self._cost(grid)
         search, nodes = self.search(grid), self._fabric.node[order]
         usable = USABLE * self._fabric.memory[order]
         fullest = int(np.argmax(search.needs - usable))
@@ -153,9 +153,10 @@ class _Planner:
             shards_within_nodes=not np.ptp(nodes.reshape(-1, grid.sharding), axis=1).any(),
         )
 
-    def _cost(self, pipeline: int, replicas: int) -> tuple[Sequence[StageCost], Sequence[Memory]]:
-        stages = stages_of(self._workload, pipeline, replicas, self._fabric.kind)
-        return stages, memory_of(self._workload, stages, replicas, self._fabric.kind)
+    def _cost(self, grid: Grid) -> tuple[Sequence[StageCost], Sequence[Memory]]:
+        is_flat = self._workload.presum is None or grid.sharding > 1  # Buckets are then the same.
+        stages = self._stages(Grid(1, grid.replicas, grid.pipeline) if is_flat else grid)
+        return stages, memory_of(self._workload, stages, grid, self._fabric.kind)
 
 
 def _grids(workload: Workload, ranks: int, axes: Mapping[str, int | None]) -> list[Grid]:

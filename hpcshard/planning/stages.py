@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from hpcshard.core.dtypes import DTYPES, is_half, wide
+from hpcshard.core.grid import Grid
 from hpcshard.device.interface import BLOCK
 from hpcshard.pipeline.schedules import partition
 from hpcshard.planning.workload import LayerCost, Workload
@@ -14,6 +15,7 @@ from hpcshard.sharding.layout import (
     Bucket,
     Layout,
     Tensor,
+    buffers_hold_sums,
     default_bucket_bytes,
     plan_layout,
     sends_copies,
@@ -53,6 +55,8 @@ class StageCost:
     packed_buckets: int
     reduced: Counter[tuple[int, int]]
     """How many gradient buckets there are of each size that travels and size of a slice."""
+    summed: Counter[tuple[int, int]]
+    """The same for sums, which are widened."""
     gathered: Flow
     """One slice of each updated bucket."""
     p2p: dict[int, Flow]
@@ -80,7 +84,8 @@ def cut(workload: Workload, pipeline: int) -> list[range]:
     return [range(*ends) for ends in pairwise(starts)]
 
 
-def stages_of(workload: Workload, pipeline: int, replicas: int, kind: str) -> tuple[StageCost, ...]:
+def stages_of(workload: Workload, grid: Grid, kind: str) -> tuple[StageCost, ...]:
+    pipeline = grid.pipeline
     chunks = [workload.layers[part.start : part.stop] for part in cut(workload, pipeline)]
     given: list[list[Tensor]] = [[] for _ in range(pipeline)]
     p2p: list[dict[int, Flow]] = [{} for _ in range(pipeline)]
@@ -92,7 +97,7 @@ def stages_of(workload: Workload, pipeline: int, replicas: int, kind: str) -> tu
                 p2p[a][b] = p2p[a].get(b, Flow()) + Flow(layers[-1].output, 1)
     model = plan_model(given, workload.ties, workload.frozen)
     return tuple(
-        _stage_cost(workload, model, number, replicas, kind, tuple(chunks[number::pipeline]), flows)
+        _stage_cost(workload, model, number, grid, kind, tuple(chunks[number::pipeline]), flows)
         for number, flows in enumerate(p2p)
     )
 
@@ -101,12 +106,13 @@ def _stage_cost(
     workload: Workload,
     model: Model,
     number: int,
-    replicas: int,
+    grid: Grid,
     kind: str,
     chunks: Chunks,
     p2p: dict[int, Flow],
 ) -> StageCost:
-    layout, repeats = _abridged_layout(workload, model.stages[number], replicas, kind)
+    layout, repeats = _abridged_layout(workload, model.stages[number], grid, kind)
+    replicas = grid.replicas
 
     def total(buckets: Iterable[Bucket], measure: Callable[[Bucket], int]) -> int:
         return sum(repeats[bucket.index] * measure(bucket) for bucket in buckets)
@@ -118,15 +124,18 @@ def _stage_cost(
         return bucket.slice_length * DTYPES[wide(bucket.dtype)].itemsize
 
     reduced: Counter[tuple[int, int]] = Counter()
+    widened: Counter[tuple[int, int]] = Counter()
     tied: dict[int, Flow] = {}
     for bucket in layout.reduced_buckets:
         itemsize = wire_itemsize(bucket.dtype, widened=workload.sends_sums)
         count = repeats[bucket.index]
         reduced[bucket.travelling * itemsize, bucket.slice_length * itemsize] += count
+        widened[bucket.travelling * DTYPES[wide(bucket.dtype)].itemsize, wide_size(bucket)] += count
         uses = model.ties.get(layout.first_tensor(bucket).tie or "", ())
         for stage in {use.stage for use in uses} - {number}:
             tied[stage] = tied.get(stage, Flow()) + Flow(count * wide_size(bucket), count)
     updated, summed = layout.updated_buckets, layout.reduced_buckets
+    buffered = widened if _buffers_hold_sums(workload, grid) else reduced
     return StageCost(
         chunks=chunks,
         weights=total(layout.stored_buckets, own_size) * replicas,
@@ -135,21 +144,27 @@ def _stage_cost(
         masters=total(updated, lambda b: wide_size(b) * is_half(b.dtype)),
         tables=total(updated, lambda b: b.slice_length // BLOCK * 4),
         whole_sums=total(summed, lambda b: b.travelling * DTYPES[wide(b.dtype)].itemsize),
-        largest_bucket=max((width * replicas for _, width in reduced), default=0),
+        largest_bucket=max((width * replicas for _, width in buffered), default=0),
         packed_buckets=sum(bucket.packed for bucket in summed),
         reduced=reduced,
+        summed=widened,
         gathered=Flow(total(updated, own_size), total(updated, lambda _: 1)),
         p2p=p2p,
         tied=tied,
     )
 
 
+def _buffers_hold_sums(workload: Workload, grid: Grid) -> bool:
+    return buffers_hold_sums(workload.sends_sums, workload.presum, grid.sharding)
+
+
 def _abridged_layout(
-    workload: Workload, tensors: Sequence[Tensor], replicas: int, kind: str
+    workload: Workload, tensors: Sequence[Tensor], grid: Grid, kind: str
 ) -> tuple[Layout, list[int]]:
     """A layout in which one bucket stands for all of a tensor's full ones, and for how many."""
+    replicas = grid.replicas
     cap = workload.bucket_bytes or default_bucket_bytes(MESSAGE_BYTES[kind], replicas)
-    widened, full = workload.sends_sums, sends_copies(kind, replicas)
+    widened, full = _buffers_hold_sums(workload, grid), sends_copies(kind, replicas)
     stripe, abridged, counts = BLOCK * replicas, [], []
     for tensor in tensors:
         itemsize = wire_itemsize(tensor.dtype, widened=widened)

@@ -6,6 +6,7 @@ behind computation. The slowest rank sets the pace.
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -52,7 +53,8 @@ class TimeModel:
         self, workload: Workload, grid: Grid, stages: Sequence[StageCost], fabric: Fabric
     ) -> None:
         self._workload, self._grid, self._stages, self._fabric = workload, grid, stages, fabric
-        self._rounds = workload.rounds(grid.replicas)
+        self._rounds = workload.rounds(grid)
+        self._is_busy = workload.assignment(grid).firsts() < workload.microbatches
 
     def of(self, order: HostArray) -> StepTime:
         each_round, once = self._phases(order[None])
@@ -91,8 +93,13 @@ class TimeModel:
         summing = _column([s.whole_sums + 2 * s.sums for s in stages]) / bandwidth
         if workload.reduction == "native":
             reduce = self._in_two_levels(levels, [Flow(s.sums, s.buckets) for s in stages])
+        elif workload.has_two_levels:
+            within = self._direct(levels[0], [s.reduced for s in stages], grid.sharding, grid.data)
+            reduce = within + self._headers(fabric.to_all(devices))
         else:
-            reduce = self._direct(fabric.to_all(devices))
+            to_all = fabric.to_all(devices)
+            reduce = self._direct(to_all, [s.reduced for s in stages], grid.replicas, 1)
+            reduce += self._headers(to_all)
         each_round = {
             "compute": self._compute(devices),
             "reduce": summing + reduce if workload.zero_stage == 2 else 2 * summing,
@@ -104,28 +111,47 @@ class TimeModel:
             / bandwidth,
             "gather": self._in_two_levels(levels, [stage.gathered for stage in stages]),
         }
-        return each_round, once if workload.zero_stage == 2 else once | {"reduce": summing + reduce}
+        once["reduce"] = (summing + reduce) * (workload.zero_stage == 1)
+        if workload.has_two_levels:
+            across = self._direct(levels[1], [s.summed for s in stages], grid.data, 1)
+            adding = _column([(grid.data + 2) * s.sums for s in stages]) / bandwidth
+            once["reduce"] += workload.parts(grid) * (across + adding)
+        return each_round, once
 
     def _compute(self, devices: HostArray) -> HostArray:
         workload, fabric = self._workload, self._fabric
         speed = fabric.half_flops if is_half(workload.dtype) else fabric.flops
         reached = speed[devices] * EFFICIENCY / (2 if workload.dtype == "float64" else 1)
         passes = 3 + workload.recompute  # The backward pass is worth two forward passes.
-        is_busy = np.arange(self._grid.replicas) < workload.microbatches
-        seconds: HostArray = _column([passes * s.flops for s in self._stages]) / reached * is_busy
+        seconds: HostArray = _column([passes * s.flops for s in self._stages]) / reached
+        seconds *= self._is_busy
         return seconds
 
-    def _direct(self, to_all: HostArray) -> HostArray:
-        """The ordered reduce-scatter. Peers are served in waves, whose latencies pass together."""
-        replicas, stages = self._grid.replicas, self._stages
-        peers = replicas - 1
-        sizes = [sum(size * count for (size, _), count in s.reduced.items()) for s in stages]
-        buckets, latency = _column([s.buckets for s in stages]), to_all[1] / max(peers, 1)
-        headers = math.log2(replicas) * latency * self._workload.chunks
-        waves = math.ceil(peers / PEERS_AT_ONCE)
-        waiting = buckets * (waves * latency + peers * POSTING_SECONDS) + headers
-        seconds: HostArray = _column(sizes) / replicas * to_all[0] + waiting
+    def _direct(
+        self,
+        to_all: HostArray,
+        buckets: Sequence[Counter[tuple[int, int]]],
+        ranks: int,
+        slices: int,
+    ) -> HostArray:
+        """An ordered reduce-scatter in which each peer gets so many `slices` of a bucket.
+
+        Peers are served in waves, whose latencies pass together.
+        """
+        sizes = [sum(size * count for (size, _), count in stage.items()) for stage in buckets]
+        peers = ranks - 1
+        waiting = math.ceil(peers / PEERS_AT_ONCE) * to_all[1] / max(peers, 1)
+        waiting = _column([stage.total() for stage in buckets]) * (
+            waiting + peers * POSTING_SECONDS
+        )
+        seconds: HostArray = _column(sizes) * slices / self._grid.replicas * to_all[0] + waiting
         return seconds
+
+    def _headers(self, to_all: HostArray) -> HostArray:
+        """Those that open a microbatch's rounds, among all replicas."""
+        replicas = self._grid.replicas
+        latency: HostArray = to_all[1] / max(replicas - 1, 1)
+        return math.log2(replicas) * latency * self._workload.chunks
 
     def _in_two_levels(self, levels: Sequence[HostArray], slices: Sequence[Flow]) -> HostArray:
         """A collective on each axis, with a turn for each peer, as MPI takes for long messages."""
@@ -175,7 +201,7 @@ def sent_by(
     """
     number, replica = divmod(position, grid.replicas)
     stage, (data_index, shard_index) = stages[number], divmod(replica, grid.sharding)
-    microbatches = len(range(replica, workload.microbatches, grid.replicas))
+    microbatches = workload.assignment(grid).count(replica, workload.microbatches)
     # Floats hold these counts exactly, and cannot overflow as integers could.
     sent = np.zeros((2, grid.pipeline, grid.data, grid.sharding))
 
@@ -185,15 +211,21 @@ def sent_by(
         sent[:, number, :, shard_index] += single
         sent[:, number, data_index, :] += single * [[grid.data], [1]]
 
+    times = microbatches if workload.zero_stage == 2 else min(microbatches, 1)
     if workload.reduction == "native":
-        times = workload.rounds(grid.replicas) if workload.zero_stage == 2 else 1
+        times = workload.rounds(grid) if workload.zero_stage == 2 else 1
         in_two_levels(Flow(stage.sums, stage.buckets), times)
+    elif workload.has_two_levels:
+        wider = tuple(((size, width * grid.data), n) for (size, width), n in stage.reduced.items())
+        sent[:, number, data_index] += times * _to_owners(wider, grid.sharding)
+        by_slice = _to_owners(tuple(stage.summed.items()), grid.replicas)
+        own = by_slice.reshape(2, grid.sharding, grid.data)[:, shard_index]
+        sent[:, number, :, shard_index] += workload.parts(grid, data_index) * own
     else:
-        times = microbatches if workload.zero_stage == 2 else min(microbatches, 1)
         by_slice = _to_owners(tuple(stage.reduced.items()), grid.replicas)
         sent[:, number] += times * by_slice.reshape(2, grid.sharding, grid.data).swapaxes(1, 2)
     in_two_levels(stage.gathered, 1)
-    mine, rounds = sent[:, :, data_index, shard_index], workload.rounds(grid.replicas)
+    mine, rounds = sent[:, :, data_index, shard_index], workload.rounds(grid)
     for peer, flow in stage.p2p.items():
         blanks = flow.messages * (rounds - microbatches)  # A turn with no microbatch sends a byte.
         mine[:, peer] += float(flow.bytes) * microbatches + blanks, float(flow.messages) * rounds

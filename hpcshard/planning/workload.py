@@ -12,6 +12,7 @@ from typing import NamedTuple
 from hpcshard.checkpoint.index import WEIGHT, Index
 from hpcshard.core.dtypes import DTYPES, is_half, wide
 from hpcshard.core.errors import HpcshardError
+from hpcshard.core.grid import Grid
 from hpcshard.sharding.assignment import Assignment
 from hpcshard.sharding.layout import Tensor
 from hpcshard.sharding.model import first_matches
@@ -72,6 +73,8 @@ class Workload:
     recompute: bool = False
     costs: Sequence[float] | None = None
     bucket_bytes: int | None = None
+    presum: int | None = None
+    """The mesh's."""
 
     @cached_property
     def elements(self) -> Counter[str]:
@@ -112,9 +115,21 @@ class Workload:
     def sends_sums(self) -> bool:
         return self.zero_stage == 1 or self.reduction == "native"
 
-    def rounds(self, replicas: int) -> int:
+    @property
+    def has_two_levels(self) -> bool:
+        return self.presum is not None and self.reduction == "ordered"
+
+    def assignment(self, grid: Grid) -> Assignment:
+        return Assignment.on(grid, self.presum)
+
+    def rounds(self, grid: Grid) -> int:
         """The microbatches of the replicas that have most."""
-        return Assignment(replicas).rounds(self.microbatches)
+        return self.assignment(grid).rounds(self.microbatches)
+
+    def parts(self, grid: Grid, group: int = 0) -> int:
+        """How many sums a sharding group sends to the others. None sends more than the first."""
+        count = len(range(group, -(-self.microbatches // (self.presum or 1)), grid.data))
+        return count if self.zero_stage == 2 else min(count, 1)
 
 
 def transformer(

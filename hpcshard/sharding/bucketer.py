@@ -13,6 +13,7 @@ from hpcshard.core.checks import listed
 from hpcshard.core.clock import Clock
 from hpcshard.core.dtypes import DTYPES, Array
 from hpcshard.core.errors import HpcshardError
+from hpcshard.core.grid import Grid
 from hpcshard.device.interface import BLOCK, Device, round_up
 from hpcshard.sharding.layout import MAX_IN_FLIGHT, Bucket, Layout, Segment, sends_copies
 
@@ -37,13 +38,25 @@ class BufferPool:
     On a GPU, those that every round needs are allocated now, before activations take the memory.
     """
 
-    def __init__(self, device: Device, layout: Layout, buffer_bytes: int, *, native: bool) -> None:
+    def __init__(
+        self,
+        device: Device,
+        layout: Layout,
+        buffer_bytes: int,
+        grid: Grid,
+        *,
+        native: bool,
+        two_levels: bool,
+    ) -> None:
         self._device, self._buffer_bytes = device, buffer_bytes
         buckets = layout.reduced_buckets
         # Each bucket in flight has an inbox and may be packed; each dtype has one being filled.
-        self._kept = 2 * MAX_IN_FLIGHT[device.kind] + len({bucket.dtype for bucket in buckets})
+        in_flight = (1 + two_levels) * MAX_IN_FLIGHT[device.kind]
+        self._kept = 2 * in_flight + len({bucket.dtype for bucket in buckets})
         packed = sum(bucket.packed for bucket in buckets)
-        needed = buffers_in_use(device.kind, layout.replicas, len(buckets), packed, native=native)
+        needed = buffers_in_use(
+            device.kind, grid, len(buckets), packed, native=native, two_levels=two_levels
+        )
         self._free = [self._allocate() for _ in range(needed if device.kind == "cuda" else 0)]
 
     def take(self, count: int, dtype: str) -> Buffer:
@@ -60,14 +73,17 @@ class BufferPool:
         return Buffer(self._device.empty(self._buffer_bytes, np.dtype(np.uint8)))
 
 
-def buffers_in_use(kind: str, replicas: int, buckets: int, packed: int, *, native: bool) -> int:
+def buffers_in_use(
+    kind: str, grid: Grid, buckets: int, packed: int, *, native: bool, two_levels: bool
+) -> int:
     """How many a round needs if gradients come in order. `packed` of its `buckets` are."""
-    if native:
-        receiving = 1 + (replicas > 1)
-    else:
-        receiving = min(buckets, MAX_IN_FLIGHT[kind]) if replicas > 1 else 0
-    copied = buckets if sends_copies(kind, replicas) else packed
-    return receiving + min(copied, max(receiving, 1))
+    window, ranks = (
+        min(buckets, MAX_IN_FLIGHT[kind]),
+        grid.sharding if two_levels else grid.replicas,
+    )
+    receiving = 1 + (ranks > 1) if native else window * (ranks > 1)
+    copied = buckets if sends_copies(kind, ranks) else packed
+    return receiving + min(copied, max(receiving, 1)) + window * (two_levels and grid.data > 1)
 
 
 class ReduceContext(NamedTuple):
@@ -97,7 +113,7 @@ class BucketSink(Protocol):
         """
 
     def drain(self) -> None:
-        """Finish all that was submitted."""
+        """Finish with the data that was submitted."""
 
 
 class GradBucketer:

@@ -14,14 +14,16 @@ from hpcshard.comm.transport import transport_for
 from hpcshard.core import exact
 from hpcshard.core.checks import is_scalar, non_negative
 from hpcshard.core.clock import Clock
-from hpcshard.core.dtypes import Array, Gradients, HostArray
+from hpcshard.core.dtypes import DTYPES, Array, Gradients, HostArray
 from hpcshard.core.errors import HpcshardError
 from hpcshard.device.interface import Device
 from hpcshard.device.select import device_for
+from hpcshard.sharding.assignment import Assignment
 from hpcshard.sharding.bucketer import BufferPool, GradBucketer, ReduceContext, checked_index
 from hpcshard.sharding.layout import (
     Layout,
     Tensor,
+    buffers_hold_sums,
     default_bucket_bytes,
     plan_layout,
     sends_copies,
@@ -30,12 +32,18 @@ from hpcshard.sharding.layout import (
 from hpcshard.sharding.loss_scale import LossScale, next_scale
 from hpcshard.sharding.model import plan_model, tensors_of
 from hpcshard.sharding.params import FlatParams
-from hpcshard.sharding.reduce_scatter import GradShard, NativeReduceScatter, OrderedReduceScatter
+from hpcshard.sharding.reduce_scatter import (
+    GradShard,
+    NativeReduceScatter,
+    OrderedReduceScatter,
+    ReduceScatter,
+)
 from hpcshard.sharding.reducer import Reducer, Stage1Reducer, Stage2Reducer
 from hpcshard.sharding.rules import Rule, comparable, learning_rate, update_rule_of
 from hpcshard.sharding.settings import MIB, Settings
 from hpcshard.sharding.state import Counters, ResumeHistory, SlotShards, Stateful
 from hpcshard.sharding.ties import Ties
+from hpcshard.sharding.two_level import TwoLevelReduceScatter
 from hpcshard.sharding.update import Updater
 
 _CLIP_EPS = 1e-6  # As in torch.nn.utils.clip_grad_norm_.
@@ -102,22 +110,21 @@ class Engine:
         self.layout, self.transport = layout, transport_for(device, comms.world)
 
         native, grid = settings.reduction == "native", comms.grid
-        # MPI's reduce-scatter decides by itself who gets which slice.
+        two_levels = comms.presum is not None and not native
+        # A reduce-scatter along each axis in turn decides who gets which slice.
         by_grid = [grid.slice_of(replica) for replica in range(grid.replicas)]
-        slices = by_grid if native else slices_by_team(comms.teams)
+        slices = by_grid if native or two_levels else slices_by_team(comms.teams)
         with comms.world.failing_together():  # One rank's device may be short of memory.
             self._flat = flat = FlatParams(layout, comms, device, self.transport, slices)
             self._ties = Ties(self.model, layout, comms.pipeline, device, self.transport)
             self._shard = shard = GradShard(layout, device)
             self._slots = slots = SlotShards(layout, flat, settings.moments, self.optimizer_device)
             self._updater = Updater(self.model, layout, settings, slots, shard, self.clock)
-            pool = BufferPool(device, layout, bucket_bytes, native=native)
-        context = ReduceContext(layout, comms, device, self.transport, pool, self.clock)
-        scatter = (
-            NativeReduceScatter(context, shard)
-            if native
-            else OrderedReduceScatter(context, shard, slices, widened=settings.sends_sums)
-        )
+            pool = BufferPool(
+                device, layout, bucket_bytes, grid, native=native, two_levels=two_levels
+            )
+            context = ReduceContext(layout, comms, device, self.transport, pool, self.clock)
+            scatter = _reduce_scatter(context, shard, settings, slices)
         reducer = Stage1Reducer if settings.stage == 1 else Stage2Reducer
         self._reducer: Reducer = reducer(context, shard, scatter)
 
@@ -225,6 +232,8 @@ class Engine:
         self.counters = Counters(before.step + 1, updates, scale, good_steps)
         if skipped:
             self.comms.world.warn(f"step {self.steps_taken} skipped: a gradient is not finite{now}")
+        if self.last_result is None:
+            self._advise_presum(totals.microbatches[-1])
         self.last_microbatches = totals.microbatches
         self.last_result = StepResult(self.steps_taken, totals.loss, norm, rates[0], skipped)
         return self.last_result
@@ -260,6 +269,18 @@ class Engine:
         self._ties.share(self._flat.owned)
         self._flat.all_gather(self.layout.stored_buckets)
         self.device.synchronize()
+
+    def _advise_presum(self, microbatches: int) -> None:
+        nodes = self.comms.nodes
+        if self.comms.presum or self.settings.sends_sums or not 1 < nodes <= microbatches // 2:
+            return
+        size = sum(b.travelling * DTYPES[b.dtype].itemsize for b in self.layout.reduced_buckets)
+        sent, presum = microbatches * size * (nodes - 1) / nodes**2, microbatches // nodes
+        self.comms.world.warn(
+            f"all {microbatches} microbatches of a step cross the network, so each of {nodes} "
+            f"nodes sends {sent / MIB:,.1f} MiB of gradients. With Mesh(presum={presum}) from the "
+            "start of a run, it sends only their sum"
+        )
 
     def _put_each(self, grads: Iterable[Any], bucketer: GradBucketer) -> HpcshardError | None:
         """Returns the error of a bad item, for all ranks to raise once the round is over."""
@@ -341,6 +362,19 @@ def _require_same_model(
         comms.replicas.require_same("the parameters", shapes)
 
 
+def _reduce_scatter(
+    context: ReduceContext, shard: GradShard, settings: Settings, slices: Sequence[int]
+) -> ReduceScatter:
+    grid, presum, widened = context.comms.grid, context.comms.presum, settings.sends_sums
+    if settings.reduction == "native":
+        return NativeReduceScatter(context, shard)
+    if presum is None:
+        return OrderedReduceScatter(context, shard, slices, widened=widened)
+    # Stage 1 has one round, of the ranks' own sums.
+    assignment = Assignment.on(grid, grid.sharding if settings.stage == 1 else presum)
+    return TwoLevelReduceScatter(context, shard, assignment, widened=widened)
+
+
 def _agreed_layout(
     tensors: Sequence[Tensor],
     settings: Settings,
@@ -349,7 +383,8 @@ def _agreed_layout(
     cap: int | None,
 ) -> tuple[Layout, int]:
     """The stage's layout, and the bytes in its largest gradient bucket."""
-    replicas, widened = comms.grid.replicas, settings.sends_sums
+    widened = buffers_hold_sums(settings.sends_sums, comms.presum, comms.grid.sharding)
+    replicas = comms.grid.replicas
     cap = cap or settings.bucket_bytes
     if cap is None:
         cap = default_bucket_bytes(device.message_bytes, replicas)

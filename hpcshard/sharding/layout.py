@@ -160,6 +160,11 @@ def wire_itemsize(dtype: str, *, widened: bool) -> int:
     return DTYPES[wide(dtype) if widened else dtype].itemsize
 
 
+def buffers_hold_sums(sends_sums: bool, presum: int | None, sharding: int) -> bool:
+    """Whether a bucket must fit its buffer when widened, as the part's sum of a lone rank must."""
+    return sends_sums or (presum is not None and sharding == 1)
+
+
 def default_bucket_bytes(message_bytes: int, replicas: int) -> int:
     """A bucket is cut into one message for each replica, so it grows with them."""
     return min(message_bytes * max(replicas, 2), LARGEST_DEFAULT_BUCKET)

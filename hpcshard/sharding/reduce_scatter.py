@@ -2,19 +2,19 @@
 
 import functools
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from hpcshard.comm import routes
+from hpcshard.comm.consensus import Group
 from hpcshard.comm.transport import NOTHING, Request
 from hpcshard.core import exact
 from hpcshard.core.dtypes import DTYPES, NAME_OF, Array, HostArray, wide
 from hpcshard.device.interface import Device
-from hpcshard.sharding.assignment import Assignment
-from hpcshard.sharding.bucketer import Buffer, ReduceContext
+from hpcshard.sharding.bucketer import BucketSink, Buffer, ReduceContext
 from hpcshard.sharding.layout import MAX_IN_FLIGHT, Bucket, Layout
 
 _PLANS_REMEMBERED = 128
@@ -71,11 +71,16 @@ class GradShard:
         terms: Sequence[Array],
         weights: Sequence[float],
         spans: Sequence[slice] | None = None,
+        *,
+        ends_round: bool = True,
     ) -> None:
-        """As in `Device.ordered_sum`. Terms may stop short of the slice's padding."""
+        """As in `Device.ordered_sum`. Terms may stop short of the slice's padding.
+
+        Unless this `ends_round`, the bucket may get more terms before the next `begin_round`.
+        """
         fresh = bucket.index not in self._filled
         is_last = self._rounds[bucket.chunk] == self._expected_rounds[bucket.chunk]
-        squaring = is_last and self._layout.first_tensor(bucket).tie is None
+        squaring = is_last and ends_round and self._layout.first_tensor(bucket).tie is None
         bins = self._bins if squaring else None
         sums = self.sums(bucket)
         self._device.ordered_sum(sums, terms, weights, fresh=fresh, bins=bins, spans=spans)
@@ -107,8 +112,24 @@ class GradShard:
         self._squared: set[int] = set()
 
 
+class ReduceScatter(BucketSink, Protocol):
+    """Adds the replicas' buckets, round by round, to their shards. Collective but for `clear`."""
+
+    def begin_round(self, chunk: int, weights: Sequence[float]) -> None:
+        """Unless all `weights` are 0, each of the chunk's buckets is then submitted in turn."""
+
+    def end_round(self) -> None:
+        """After `drain`: finish all messages."""
+
+    def end_step(self) -> None:
+        """Bring to the shards whatever has not reached them."""
+
+    def clear(self) -> None:
+        """Forget this step's rounds."""
+
+
 class _Plan(NamedTuple):
-    """This replica's part in the reduce-scatter of buckets of one shape."""
+    """This rank's part in the reduce-scatter of buckets of one shape."""
 
     route: routes.Route
     senders: list[int]
@@ -117,48 +138,68 @@ class _Plan(NamedTuple):
     """By replica, where its term lies: this one's in its own bucket, and others' in the inbox."""
 
 
+class Terms(NamedTuple):
+    """What the ranks of a group have given for this rank's slice."""
+
+    ranks: list[int]
+    """Those that had data, in order."""
+    me: int
+    own: Array
+    inbox: Array
+    spans: list[slice]
+
+    def of(self, ranks: Sequence[int]) -> tuple[list[Array], list[slice]]:
+        """The terms and spans for `Device.ordered_sum`."""
+        arrays = [self.own if rank == self.me else self.inbox for rank in ranks]
+        return arrays, [self.spans[rank] for rank in ranks]
+
+
 class _Flight(NamedTuple):
-    bucket: Bucket
     plan: _Plan
     request: Request
     data: Array | None
-    weights: Sequence[float]
     inbox: Buffer
     sent_from: Buffer | None
+    add: Callable[[Terms], None]
 
 
-class OrderedReduceScatter:
-    """Implements BucketSink. Each replica sends every owner its slice, and the owner adds them in
-    the order of their microbatches. `slices` has the slice that each replica owns."""
+class OrderedExchange:
+    """The messages of a reduce-scatter: each rank of a group sends every owner its slice.
 
-    def __init__(
-        self, context: ReduceContext, shard: GradShard, slices: Sequence[int], *, widened: bool
-    ) -> None:
-        self._context, self._shard, self._widened = context, shard, widened
-        self._replicas = context.comms.replicas
-        self._order = Assignment(self._replicas.size).summation_order()
+    `slices` has the slice that each rank owns. Several buckets are under way at once.
+    """
+
+    def __init__(self, context: ReduceContext, group: Group, slices: Sequence[int]) -> None:
+        self._context, self._group = context, group
         self._flights: deque[_Flight] = deque()
         self._plan = functools.lru_cache(_PLANS_REMEMBERED)(
-            functools.partial(_plan, slices, self._replicas.rank)
+            functools.partial(_plan, slices, group.rank)
         )
-        self.sends_data = self._replicas.size > 1
 
-    def submit(
-        self, bucket: Bucket, data: Array | None, weights: Sequence[float], buffer: Buffer | None
+    def start(
+        self,
+        shape: tuple[int, int, str],
+        data: Array | None,
+        senders: bytes,
+        buffer: Buffer | None,
+        add: Callable[[Terms], None],
     ) -> None:
-        context = self._context
-        if not self.sends_data:
-            if data is not None:
-                self._shard.add(bucket, [data], weights)
+        """`add` gets the terms once they are here, in the order of these calls.
+
+        `shape` is a slice's length, how many elements of all slices travel, and their dtype.
+        `senders` has a flag for each rank. `data` and `buffer` are as in `BucketSink.submit`.
+        """
+        context, (width, travelling, dtype) = self._context, shape
+        if self._group.size == 1:
+            ranks = [] if data is None or not travelling else [0]
+            add(Terms(ranks, 0, data, None, [slice(0, travelling)]))
             context.pool.give_back(buffer)
             return
-        dtype = wide(bucket.dtype) if self._widened else bucket.dtype
-        inbox = context.pool.take(bucket.length, dtype)
-        shape = bucket.slice_length, bucket.travelling, DTYPES[dtype].itemsize
-        plan = self._plan(*shape, bytes(map(bool, weights)), data is not None)
+        inbox = context.pool.take(width * self._group.size, dtype)
+        plan = self._plan(width, travelling, DTYPES[dtype].itemsize, senders, data is not None)
         source = NOTHING if data is None else data
-        request = context.transport.start(self._replicas, plan.route, source, inbox.array)
-        self._flights.append(_Flight(bucket, plan, request, data, weights, inbox, buffer))
+        request = context.transport.start(self._group, plan.route, source, inbox.array)
+        self._flights.append(_Flight(plan, request, data, inbox, buffer, add))
         if len(self._flights) >= MAX_IN_FLIGHT[context.device.kind]:
             self._land()
 
@@ -167,16 +208,54 @@ class OrderedReduceScatter:
             self._land()
 
     def _land(self) -> None:
-        bucket, plan, request, data, weights, inbox, sent_from = self._flights.popleft()
+        plan, request, data, inbox, sent_from, add = self._flights.popleft()
         request.wait()
-        me, present = self._replicas.rank, set(compress(plan.senders, request.filled()))
+        me, ranks = self._group.rank, list(compress(plan.senders, request.filled()))
         if data is not None and plan.spans[me].start < plan.spans[me].stop:
-            present.add(me)
-        if order := [replica for replica in self._order if replica in present]:
-            terms = [data if replica == me else inbox.array for replica in order]
-            spans = [plan.spans[replica] for replica in order]
-            self._shard.add(bucket, terms, [weights[replica] for replica in order], spans)
+            ranks.append(me)
+        add(Terms(sorted(ranks), me, data, inbox.array, plan.spans))
         self._context.pool.give_back(inbox, sent_from)
+
+
+class _EveryRound:
+    """For a ReduceScatter that keeps nothing from one round to the next."""
+
+    _shard: GradShard
+
+    def begin_round(self, chunk: int, weights: Sequence[float]) -> None:
+        self._shard.begin_round(chunk)
+
+    def end_round(self) -> None:
+        """Nothing is left under way."""
+
+    end_step = clear = end_round
+
+
+class OrderedReduceScatter(_EveryRound):
+    """Implements ReduceScatter. Owners add a round's gradients in the order of the replicas, which
+    is that of their microbatches."""
+
+    def __init__(
+        self, context: ReduceContext, shard: GradShard, slices: Sequence[int], *, widened: bool
+    ) -> None:
+        self._shard, self._widened = shard, widened
+        self._exchange = OrderedExchange(context, context.comms.replicas, slices)
+        self.sends_data = context.comms.replicas.size > 1
+
+    def submit(
+        self, bucket: Bucket, data: Array | None, weights: Sequence[float], buffer: Buffer | None
+    ) -> None:
+        def add(terms: Terms) -> None:
+            if terms.ranks:
+                arrays, spans = terms.of(terms.ranks)
+                self._shard.add(bucket, arrays, [weights[rank] for rank in terms.ranks], spans)
+
+        dtype = wide(bucket.dtype) if self._widened else bucket.dtype
+        shape = bucket.slice_length, bucket.travelling, dtype
+        self._exchange.start(shape, data, bytes(map(bool, weights)), buffer, add)
+
+    def drain(self) -> None:
+        self._exchange.drain()
 
 
 def _plan(
@@ -208,8 +287,8 @@ def _plan(
     return _Plan(route, [peer for phase in route.phases for peer in phase.receives.peers], spans)
 
 
-class NativeReduceScatter:
-    """Implements BucketSink by MPI_Reduce_scatter_block: in the sharding group, then across."""
+class NativeReduceScatter(_EveryRound):
+    """Implements ReduceScatter by MPI_Reduce_scatter_block: in the sharding group, then across."""
 
     sends_data = False
 

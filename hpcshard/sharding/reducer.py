@@ -8,9 +8,9 @@ import numpy as np
 
 from hpcshard.core.dtypes import DTYPES, Array, wide
 from hpcshard.core.errors import HpcshardError
-from hpcshard.sharding.bucketer import BucketSink, Buffer, GradBucketer, ReduceContext
+from hpcshard.sharding.bucketer import Buffer, GradBucketer, ReduceContext
 from hpcshard.sharding.layout import Bucket
-from hpcshard.sharding.reduce_scatter import GradShard
+from hpcshard.sharding.reduce_scatter import GradShard, ReduceScatter
 
 
 class Reducer(Protocol):
@@ -66,7 +66,7 @@ class Stage2Reducer:
     optimizers too, until all have.
     """
 
-    def __init__(self, context: ReduceContext, shard: GradShard, scatter: BucketSink) -> None:
+    def __init__(self, context: ReduceContext, shard: GradShard, scatter: ReduceScatter) -> None:
         self._context, self._shard, self._scatter = context, shard, scatter
         self._replicas, self._check = context.comms.replicas, context.comms.replicas_check
         self.meets_every_round = self._replicas.size > 1
@@ -85,6 +85,8 @@ class Stage2Reducer:
         bucketer = self._open
         assert bucketer is not None
         bucketer.finish()
+        with self._context.clock.reduce:
+            self._scatter.end_round()
         self._open = None
         self._check.resume()
         if bucketer.counts:
@@ -105,12 +107,14 @@ class Stage2Reducer:
 
     def complete(self) -> None:
         self._serve(Intent.AT_STEP)
+        self._scatter.end_step()
 
     def leave(self) -> None:
         self._serve(Intent.LEAVING)
 
     def clear(self) -> None:
         self._shard.clear()
+        self._scatter.clear()
 
     def _serve(self, intent: Intent) -> None:
         while header := self._agree(intent):
@@ -119,7 +123,7 @@ class Stage2Reducer:
             reducer.end()
 
     def _enter(self, header: MicrobatchHeader) -> GradBucketer:
-        self._shard.begin_round(header.chunk)
+        self._scatter.begin_round(header.chunk, header.weights)
         self._check.suspend()
         self._needs_verdict = header.streaming
         self._open = GradBucketer(self._context, header.chunk, header.weights, self._scatter)
@@ -173,7 +177,7 @@ class Stage2Reducer:
 class Stage1Reducer(Stage2Reducer):
     """Implements Reducer with a whole sum on every rank, and one reduce-scatter at the step."""
 
-    def __init__(self, context: ReduceContext, shard: GradShard, scatter: BucketSink) -> None:
+    def __init__(self, context: ReduceContext, shard: GradShard, scatter: ReduceScatter) -> None:
         super().__init__(context, shard, scatter)
         self.meets_every_round = False
         self._local = LocalSum(context)
@@ -190,11 +194,12 @@ class Stage1Reducer(Stage2Reducer):
     def complete(self) -> None:
         super().complete()
         layout, ones = self._context.layout, [1.0] * self._replicas.size
-        for chunk in layout.buckets_by_chunk:
-            self._shard.begin_round(chunk)
-        for bucket in layout.reduced_buckets:
-            self._scatter.submit(bucket, self._local.filled.get(bucket.index), ones, None)
-        self._scatter.drain()
+        for chunk, buckets in layout.buckets_by_chunk.items():
+            self._scatter.begin_round(chunk, ones)
+            for bucket in buckets:
+                self._scatter.submit(bucket, self._local.filled.get(bucket.index), ones, None)
+            self._scatter.drain()
+            self._scatter.end_round()
 
     def clear(self) -> None:
         super().clear()

@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from rich.filesize import decimal
 
 from hpcshard.checkpoint.files import path_of
 from hpcshard.comm.mesh import Mesh, assemble, placed_mesh
-from hpcshard.core.checks import counted, one_of
+from hpcshard.core.checks import counted, one_of, whole_number
 from hpcshard.core.dtypes import DTYPES
 from hpcshard.core.errors import HpcshardError
 from hpcshard.pipeline.schedules import SCHEDULES
@@ -32,6 +33,7 @@ def auto_mesh(
     recompute: bool = False,
     device: str | None = None,
     cluster: str | os.PathLike[str] | None = None,
+    presum: int | None = None,
 ) -> Mesh:
     """The mesh on which a model fits and is predicted to train quickest with Adam. Collective.
 
@@ -45,14 +47,17 @@ def auto_mesh(
         recompute: As you give it to Pipeline.
         device: As for Mesh.
         cluster: A cluster file to go by, instead of measuring the allocation.
+        presum: As for Mesh. The sharding groups are chosen for it.
     """
     members = assemble(None, device)
     group = members.group
     with group.failing_together():
         job = _job(params, microbatches, tokens, dtype, schedule, recompute)
+        presum = None if presum is None else whole_number("presum", presum)
         path = None if cluster is None else path_of("cluster", cluster)
     sizes = [layer.bytes for layer in job.layers]
-    group.require_same("auto_mesh()", {"each layer's bytes": sizes, "measuring": path is None})
+    facts = {"each layer's bytes": sizes, "measuring": path is None, "presum": presum}
+    group.require_same("auto_mesh()", facts)
     nodes = nodes_of(members)
     measured = None if path else measured_cluster(members, nodes)
     stages = None if _is_list(params) else 1
@@ -62,10 +67,10 @@ def auto_mesh(
         if group.rank == 0:
             found = seated(nodes, read_cluster(path)) if path else measured
             assert found is not None
-            plan = best_plan(job, found, pipeline=stages, keep_first=True)
+            plan = best_plan(replace(job, presum=presum), found, pipeline=stages, keep_first=True)
             chosen = plan.grid, plan.order, _record(plan, path)
             announce(_summary(plan, len(nodes)))
-    return placed_mesh(members, *group.broadcast(chosen))
+    return placed_mesh(members, presum, *group.broadcast(chosen))
 
 
 def _job(

@@ -46,15 +46,11 @@ class Sampler:
                     "batch counts the samples of a step over all ranks together"
                 )
         comms.world.require_same("the sampler", settings_of(self))
-        replicas = comms.replicas
         self._count = -(-self._batch // self._microbatch)
-        self._numbers = Assignment(replicas.size).numbers(replicas.rank, self._count)
-        if self._count < replicas.size:
-            comms.world.warn(
-                f"a step has {self._count} microbatches, so {replicas.size - self._count} of "
-                f"{replicas.size} replicas will compute nothing. Use fewer ranks, or start "
-                "the run with a smaller microbatch"
-            )
+        assignment = Assignment.on(comms.grid, comms.presum)
+        self._numbers = assignment.numbers(comms.replicas.rank, self._count)
+        if advice := _idleness(assignment, self._count):
+            comms.world.warn(advice)
 
     def at(self, step: int) -> list[Microbatch]:
         """This rank's microbatches of a step, each with `.indices` and `.rng`. Possibly none.
@@ -115,3 +111,16 @@ def _mix(values: HostArray) -> HostArray:
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
         values = (values ^ (values >> np.uint64(shift))) * np.uint64(factor)
     return values
+
+
+def _idleness(assignment: Assignment, count: int) -> str | None:
+    """A warning if some replicas get none of a step's `count` microbatches."""
+    replicas = assignment.replicas
+    if not (idle := int((assignment.firsts() >= count).sum())):
+        return None
+    remedy = "a smaller microbatch" if count < replicas else f"presum={count // assignment.groups}"
+    parts = "" if count < replicas else f" in parts of {assignment.presum}"
+    return (
+        f"a step has {count} microbatches{parts}, so {idle} of {replicas} replicas will compute "
+        f"nothing. Use fewer ranks, or start the run with {remedy}"
+    )

@@ -31,6 +31,9 @@ CASES = [
     *((mesh, dtype, {}) for mesh in MESHES for dtype in ("float32", "bfloat16")),
     *(((2, 2, 1), "float16", options) for options in OPTIONS[:3]),
     *(((1, 2, 2), "bfloat16", options) for options in OPTIONS[3:]),
+    *((mesh, "bfloat16", {"presum": 2}) for mesh in [(3, 1, 1), (1, 2, 1), (2, 1, 2)]),
+    *(((2, 2, 1), "bfloat16", {"presum": presum}) for presum in (1, 3, 9)),
+    *(((2, 2, 1), "float32", {"presum": 3} | options) for options in OPTIONS[1:2]),
 ]
 LAYERS, WIDTH = 8, 1000
 M_MMAP_THRESHOLD = -3
@@ -82,6 +85,7 @@ def job_of(shapes, dtype, saved, microbatches, options):
 
 def trainer(mesh, shapes, dtype, saved, microbatches, options):
     """A function that takes one step."""
+    options = {key: value for key, value in options.items() if key != "presum"}
     pipe = hs.Pipeline(
         [lambda _: Block(shapes, DTYPES[dtype], saved)] * LAYERS,
         lambda y, _, scale: (0.0, y.copy()),
@@ -120,7 +124,9 @@ def counted_step(axes, *model):
             self.count(range(self.size), total.nbytes)
             return super().Reduce_scatter_block(terms, total, op)
 
-    step = trainer(hs.Mesh(**axes, comm=Counting(MPI.COMM_WORLD)), *model)
+    step = trainer(
+        hs.Mesh(**axes, presum=model[-1].get("presum"), comm=Counting(MPI.COMM_WORLD)), *model
+    )
     step()  # In the first, stages also agree on the shapes of their messages.
     sent[:] = 0
     step()
@@ -145,7 +151,7 @@ def test_predicted_bytes_and_messages_equal_counted_ones(ranks, mesh, dtype, opt
     grid, model = Grid(*mesh), (ODD_SHAPES, dtype, 0, microbatches, options)
     counted = ranks(grid.size, counted_step, vars(grid), *model)
     job = job_of(*model)
-    stages = stages_of(job, grid.pipeline, grid.replicas, "cpu")
+    stages = stages_of(job, grid, "cpu")
     assert [sent_by(job, grid, stages, rank).tolist() for rank in range(grid.size)] == counted
     assert np.any(counted) == (grid.size > 1)
 
@@ -156,7 +162,7 @@ def resident(field):
 
 def peak_memory(axes, shapes, *model):
     """By how much the kernel saw this process grow, from before the model was built."""
-    mesh, libc = hs.Mesh(**axes), ctypes.CDLL(None)
+    mesh, libc = hs.Mesh(**axes, presum=model[-1].get("presum")), ctypes.CDLL(None)
     trainer(mesh, {"w": (400_000,)}, *model)()  # Loads the kernels, and warms MPI's buffers.
     gc.collect()
     # glibc keeps freed blocks of up to 32 MiB for later, which would be much of so small a model.
@@ -184,6 +190,8 @@ def peak_memory(axes, shapes, *model):
         ((1, 1, 3), "float32", {}),
         ((2, 2, 1), "float32", {}),  # Here the peak is at start-up.
         ((1, 2, 2), "bfloat16", {}),
+        ((2, 1, 1), "bfloat16", {"presum": 2}),
+        ((2, 2, 1), "bfloat16", {"presum": 2}),
         *(((1, 1, 2), "bfloat16", options) for options in OPTIONS[3:]),
     ],
     ids=short,
@@ -193,7 +201,7 @@ def test_predicted_memory_is_within_a_tenth_of_measured(ranks, mesh, dtype, opti
     model = ({"w": (1500, 2000), "bias": (2000,)}, dtype, 2_000_000, 4, options)
     measured = ranks(grid.size, peak_memory, vars(grid), *model)
     job = job_of(*model)
-    stages = stages_of(job, grid.pipeline, grid.replicas, "cpu")
-    predicted = [memory.total for memory in memory_of(job, stages, grid.replicas, "cpu")]
+    stages = stages_of(job, grid, "cpu")
+    predicted = [memory.total for memory in memory_of(job, stages, grid, "cpu")]
     print("predicted over measured:", np.repeat(predicted, grid.replicas) / measured)
     assert np.repeat(predicted, grid.replicas) == pytest.approx(np.array(measured), rel=0.1)

@@ -169,3 +169,19 @@ def test_a_run_folder_gives_the_model_and_its_batch(ranks, plan, tmp_path):
     assert (memory["weights"], memory["optimizer"]) == (2 * size, 8 * (size - frozen) / 2)
     assert memory["gradient_sums"] == 4 * (size - frozen + tied) / 2
     assert plan(tmp_path, "--ranks", 16, "--pipeline", 2)["best"]["idle_ranks"] == 2
+
+
+def test_presum_is_recommended_across_nodes_and_makes_each_node_a_group(capsys):
+    def planned(nodes, *more):
+        words = ["--params", "7e9", "--ranks", str(8 * nodes), "--microbatches", "512"]
+        assert main(["plan", *words, "--pipeline", "1", "--json", *more]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    assert planned(1)["recommended_presum"] is None
+    plain, summed = planned(8), planned(8, "--presum", "64")
+    assert plain["recommended_presum"] == 64
+    assert (summed["best"]["data"], summed["best"]["sharding"]) == (8, 8)
+    # A node sends 7/8 of one float32 sum and of the bfloat16 weights.
+    assert 8 * summed["best"]["network_bytes"] == pytest.approx(7e9 * 6 * 7 / 8, rel=0.01)
+    assert summed["best"]["step_seconds"] < plain["best"]["step_seconds"]
+    assert planned(7, "--presum", "64")["best"]["idle_ranks"] == 0

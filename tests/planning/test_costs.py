@@ -25,7 +25,9 @@ PADDING = 3e-3  # Each bucket is padded to 128 elements a replica.
 def model_states(replicas, dtype="float16", **options):
     """Bytes a parameter: weights, gradient sums, and masters with moments."""
     job = Workload(transformer(PSI, dtype), 64, **options)
-    (memory,) = memory_of(job, stages_of(job, 1, replicas, "cuda"), replicas, "cuda")
+    (memory,) = memory_of(
+        job, stages_of(job, Grid(1, replicas, 1), "cuda"), Grid(1, replicas, 1), "cuda"
+    )
     return np.array([memory.weights, memory.gradient_sums, memory.optimizer]) / PSI
 
 
@@ -48,7 +50,7 @@ def test_the_example_of_the_zero_paper():
 @pytest.mark.parametrize("grid", [Grid(1, 64, 1), Grid(8, 8, 1)])
 def test_one_microbatch_a_replica_moves_two_models_as_in_zero(grid):
     job = Workload(transformer(PSI, "float16"), 64)
-    sizes, _ = sent_by(job, grid, stages_of(job, 1, 64, "cuda"), 9)
+    sizes, _ = sent_by(job, grid, stages_of(job, Grid(1, 64, 1), "cuda"), 9)
     assert sizes.sum() == pytest.approx(2 * (2 * PSI) * 63 / 64, rel=1e-3)
 
 
@@ -130,7 +132,8 @@ def test_the_smallest_allocation_is_the_first_that_a_scan_finds(parameters, kind
     cluster = Cluster((Machine("n", (DeviceSpec(0, 0, kind, 8e9, 1e11),)),))
 
     def fits(replicas, pipeline):
-        memories = memory_of(job, stages_of(job, pipeline, replicas, kind), replicas, kind)
+        grid = Grid(1, replicas, pipeline)
+        memories = memory_of(job, stages_of(job, grid, kind), grid, kind)
         return all(memory.total <= USABLE * 8e9 for memory in memories)
 
     scan = ((n, p) for n in range(1, 99) for p in range(1, 7) if n % p == 0 and fits(n // p, p))
