@@ -18,6 +18,7 @@ PARTS = (
     "training",
     "step",
     "network",
+    "nodes",
     "scaling",
     "checkpoints",
     "pipelines",

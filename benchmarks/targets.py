@@ -45,6 +45,7 @@ def smallest(figures):
 def same_weights(figures):
     heats = [heat for case in figures["training"].values() for heat in case.values()]
     heats += [link["mlp"] for link in figures.get("network", {}).values()]
+    heats += figures.get("nodes", {}).values()
     results = [result for heat in heats for name, result in heat.items() if name != FLOOR]
     verdicts = [result.get("agrees") for result in results]  # None where there was no comparing.
     for part in ("pipelines", "checkpoints"):

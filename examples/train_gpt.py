@@ -57,6 +57,7 @@ def parse(argv=None):
     add("--text", type=Path, metavar="FILE", help="default: the Python reference")
     add("--size", choices=SIZES, default="tiny")
     add("--data", type=int, help="length of the data axis; sharding takes the remaining ranks")
+    add("--presum", type=int, metavar="K", help="microbatches that a node adds up by itself")
     add("--pipeline", type=int, help="number of stages (default: 1)")
     add("--auto", action="store_true", help="choose the mesh and buffer size for this allocation")
     add("--schedule", choices=["gpipe", "1f1b", "interleaved", "zero-bubble"])
@@ -71,7 +72,7 @@ def parse(argv=None):
 def make_mesh(args):
     if not args.auto:
         stages = 1 if args.pipeline is None else args.pipeline
-        return hs.Mesh(data=args.data, pipeline=stages, device=args.device)
+        return hs.Mesh(data=args.data, pipeline=stages, device=args.device, presum=args.presum)
     size, batch, microbatch, *_ = SIZES[args.size]
     return hs.auto_mesh(
         gpt.parameters(size),
@@ -80,6 +81,7 @@ def make_mesh(args):
         dtype=args.dtype,
         schedule=args.schedule or "1f1b",
         device=args.device,
+        presum=args.presum,
     )
 
 

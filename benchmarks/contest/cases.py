@@ -6,9 +6,11 @@ SHAPES = {
     "mlp": {"layers": 16, "width": 2048, "rows": 8},
     "distilgpt2": {"n_layer": 6, "tokens": 32},
     "small": {"layers": 100, "width": 100, "rows": 8},
+    "narrow": {"layers": 12, "width": 1024, "rows": 64},
+    "brief": {"layers": 12, "width": 1024, "rows": 2},
 }
 # Without bfloat16 instructions, a row costs as much as a whole float32 microbatch or more.
-BFLOAT16_SHAPES = {"mlp": {"width": 768, "rows": 1}, "distilgpt2": {"tokens": 2}, "small": {}}
+BFLOAT16_SHAPES = {"mlp": {"width": 768, "rows": 1}, "distilgpt2": {"tokens": 2}}
 TINY_SHAPES = {
     "mlp": {"layers": 3, "width": 32, "rows": 4},
     "distilgpt2": {"n_layer": 2, "n_embd": 24, "n_head": 2, "vocab_size": 101, "tokens": 8},
@@ -16,6 +18,7 @@ TINY_SHAPES = {
 }
 UNTUNED = "-untuned"
 TITLES = {"mlp": "MLP", "distilgpt2": "distilgpt2", "small": "Small tensors"}
+TITLES |= {"narrow": "Narrow MLP", "brief": "Narrow MLP, 2 rows"}
 TOLERANCES = {"float32": 0.002, "bfloat16": 0.1}
 """How far two contenders' updates may lie apart, over their length."""
 
@@ -43,8 +46,8 @@ class Case:
     @property
     def shape(self):
         if self.is_tiny:
-            return TINY_SHAPES[self.workload]
-        smaller = BFLOAT16_SHAPES[self.workload] if self.dtype == "bfloat16" else {}
+            return TINY_SHAPES.get(self.workload, TINY_SHAPES["mlp"])
+        smaller = BFLOAT16_SHAPES.get(self.workload, {}) if self.dtype == "bfloat16" else {}
         return SHAPES[self.workload] | smaller
 
     @property

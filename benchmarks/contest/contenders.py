@@ -6,6 +6,7 @@ FLOOR = "Passes alone"
 NAMES = {
     "hpcshard": "hpcshard",
     "stage1": "hpcshard, stage=1",
+    "presum": "hpcshard, a part for each node",
     "floor": FLOOR,
     "ddp": "DDP + fused AdamW",
     "zero": "ZeroRedundancyOptimizer",
@@ -54,6 +55,7 @@ def contenders_for(case):
     systems = {
         "hpcshard": ("hpcshard", {}, "hpcshard"),
         "stage1": ("hpcshard", {"stage": 1}, "hpcshard"),
+        "presum": ("hpcshard", {"presum": case.microbatches}, "hpcshard"),
         "floor": ("passes_alone", {}, "torch"),
         "ddp": ("ddp", replicated, "torch"),
         "zero": ("zero", replicated | {"parameters_as_bucket_view": True}, "torch"),

@@ -26,9 +26,11 @@ def passes_alone(model, dtype, adamw, count):
     return step
 
 
-def hpcshard(model, dtype, adamw, count, **options):
+def hpcshard(model, dtype, adamw, count, presum=None, **options):
+    from hpcshard import Mesh
     from hpcshard.torch import shard
 
+    options["mesh"] = presum and Mesh(presum=presum)
     opt = shard(model.to(dtype), torch.optim.AdamW(model.parameters(), **adamw), **options)
 
     def step(microbatches):

@@ -64,7 +64,7 @@ class GPT2(nn.Module):
         return torch.randint(self.model.config.vocab_size, (1, self.tokens), generator=generator)
 
 
-MODELS = {"mlp": MLP, "small": SmallTensors, "distilgpt2": GPT2}
+MODELS = {"mlp": MLP, "narrow": MLP, "brief": MLP, "small": SmallTensors, "distilgpt2": GPT2}
 
 
 @torch.no_grad()

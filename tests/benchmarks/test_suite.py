@@ -10,6 +10,7 @@ from support import launcher
 CASES = ["mlp-float32-1-untuned", "small-bfloat16-2-untuned"]
 # Each job that imports torch costs seconds.
 WITHOUT = {"training": ["deepspeed", "floor"], "network": ["ddp", "zero"]}
+WITHOUT["nodes"] = ["ddp", "deepspeed"]
 
 
 @pytest.fixture(scope="module")

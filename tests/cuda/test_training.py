@@ -131,3 +131,20 @@ def test_a_checkpoint_moves_between_cpu_gpu_and_offload(ranks, path, tmp_path):
     for number, (count, device, offload) in enumerate(legs):
         digests = ranks(count, leg, number, device, offload)
     assert digests == ranks(1, uninterrupted)
+
+
+@pytest.mark.parametrize(("count", "data", "offload"), [(4, 2, False), (3, 3, True)])
+def test_the_two_level_sum(ranks, path, count, data, offload):
+    def on(device, data=1, **options):
+        with gpu.using(path):
+            mesh = {"device": device, "data": data, "presum": 3}
+            mesh, opt = problem.build("mixed", mesh=mesh, ties=TIES, comm_buffer_mb=0.02, **options)
+        sampler = hs.Sampler(9, mesh, batch=problem.MICROBATCHES, microbatch=1)
+        for step in range(2):
+            for number in (microbatch.number for microbatch in sampler.at(step)):
+                grads = (overwritten if device == "cuda" else some_absent)(opt.params, step, number)
+                opt.accumulate(grads, weight=problem.MICROBATCH_WEIGHTS[number])
+            opt.step()
+        return opt.digest()
+
+    assert ranks(count, lambda: on("cuda", data, offload=offload)) == ranks(1, on, "cpu") * count

@@ -273,3 +273,19 @@ def test_batches_that_do_not_divide_evenly(ranks):
         tm.assert_close(model, reference)
 
     ranks(3, check)
+
+
+def test_presum_gives_one_digest_on_any_groups_and_the_serial_weights(ranks):
+    def train(data):
+        mesh, count = hs.Mesh(data=data, presum=2), len(tm.MICROBATCH_SIZES)
+        model, opt, reference, serial = with_reference(mesh=mesh, comm_buffer_mb=0.01)
+        sampler = hs.Sampler(count, mesh, batch=count, microbatch=1)
+        for step in range(3):
+            for number in (microbatch.number for microbatch in sampler.at(step)):
+                opt.backward(model(step, number), weight=tm.MICROBATCH_SIZES[number])
+            opt.step()
+            tm.serial_step(reference, serial, step)
+        tm.assert_close(model, reference)
+        return opt.digest()
+
+    assert len({*ranks(1, train, 1), *ranks(2, train, 2), *ranks(3, train, 1)}) == 1
