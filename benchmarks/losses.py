@@ -1,6 +1,7 @@
 """Every measurement in which a peer, or the message-passing floor, did better than hpcshard."""
 
 import contextlib
+import itertools
 
 from contest.contenders import NAMES
 from jobs import WHEELS
@@ -24,6 +25,12 @@ def comparisons(figures):
             with contextlib.suppress(KeyError):
                 share = ratio(result["seconds"], found["mlp"]["hpcshard"]["seconds"])
                 yield f"MLP, TCP, {link}", peer, "time", share
+    for where, heat in figures.get("nodes", {}).items():
+        for ours, peer in itertools.product(("presum", "hpcshard"), ("ddp", "deepspeed")):
+            with contextlib.suppress(KeyError):
+                share = ratio(heat[NAMES[peer]]["seconds"], heat[NAMES[ours]]["seconds"])
+                note = ", no `presum`" * (ours != "presum")
+                yield f"Two nodes, {where}{note}", NAMES[peer], "time", share
     for place, found in steps.items():
         for shape, seconds in found.items():
             yield f"{shape}, {place}", step.FLOOR, "time", ratio(found[step.FLOOR], seconds)
