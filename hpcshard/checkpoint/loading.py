@@ -35,7 +35,7 @@ def load_checkpoint(
 ) -> tuple[Index, Any]:
     """Restore `engine`, and return the index and `extra`. Collective. An error changes nothing."""
     world = engine.comms.world
-    engine.wait_for_framework()
+    engine.wait_for_weights()
     index = parse_index(on_first_rank(world, lambda: read_index_bytes(folder)), folder)
     _check_model(folder, index, engine)
     _check_sampler(folder, index, sampler)

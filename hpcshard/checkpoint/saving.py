@@ -188,7 +188,7 @@ class Saver:
     def capture(self, path: Path, extra: object, *, snapshot: bool) -> Save:
         """A save of the present state. Without `snapshot`, that must stay until it is written."""
         engine, comms = self._engine, self._engine.comms
-        engine.wait_for_framework()
+        engine.wait_for_weights()
         report = _StageReport(ties=engine.settings.ties | engine.aliases)
         arrays = _Arrays(comms.pipeline.rank)
         with comms.world.failing_together():

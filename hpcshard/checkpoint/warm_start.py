@@ -32,7 +32,7 @@ class WeightsReport:
 def start_from(source: PathLike | Mapping[str, Any], engine: Engine) -> WeightsReport:
     """Set the weights, which each stage's first replica reads and broadcasts. Collective."""
     comms = engine.comms
-    engine.wait_for_framework()
+    engine.wait_for_weights()
     arrays: Mapping[str, Any] = {}
     with comms.world.failing_together():
         if comms.replicas.rank == 0:

@@ -83,6 +83,11 @@ def require_calls_from_any_thread(why: str) -> None:
         )
 
 
+def allows_concurrent_calls() -> bool:
+    """Whether several threads may be inside MPI at once."""
+    return bool(mpi().Query_thread() == mpi().THREAD_MULTIPLE)
+
+
 def library_name() -> str:
     """The loaded MPI and its version, such as 'MPICH 5.0.2'."""
     vendor, version = mpi().get_vendor()

@@ -9,7 +9,10 @@ from __future__ import annotations
 
 import functools
 import os
+import threading
+import time
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 from itertools import repeat, starmap
 from typing import Any, Protocol
 
@@ -28,6 +31,7 @@ NOTHING = np.empty(0, np.uint8)
 """For the side of a route that has no bytes."""
 
 _UNUSED_TAG = 32767  # A probe that finds a message makes no progress.
+_POLL_SECONDS = 0.5e-3
 
 
 class Transport(Protocol):
@@ -55,6 +59,12 @@ class Transport(Protocol):
 
     def progress(self) -> None:
         """Post what is ready, and let MPI work: on many networks nothing moves between calls."""
+
+    def keep_moving(self, request: Request) -> None:
+        """Have a thread call MPI until the request's messages are through. The caller still waits.
+
+        This needs MPI_THREAD_MULTIPLE. The process does not exit before then.
+        """
 
     def broadcast(self, group: Group, array: Array) -> None:
         """From the group's first rank. Blocks."""
@@ -95,20 +105,25 @@ class Request:
 
     def test(self) -> bool:
         """Whether it is done. Never blocks."""
-        if not self._is_done:
-            self._transport.post_ready()
-            # Asking the transfer again raises after a device fault, which MPI might wait out.
-            if self._is_posted() and self._transfer.is_ready() and self._phase_is_complete():
-                self._deliver()
+        if not self._is_done and self.is_through():
+            self._deliver()
         return self._is_done
 
+    def is_through(self) -> bool:
+        """Whether MPI is done with it. Unlike `test`, any thread may ask."""
+        with self._transport.lock:
+            self._transport.post_ready()
+            # Asking the transfer again raises after a device fault, which MPI might wait out.
+            return self._is_posted() and self._transfer.is_ready() and self._phase_is_complete()
+
     def wait(self) -> None:
-        while not self.test():
-            if self._transport.may_block_for(self):
-                self._complete(mpi().Request.Waitall)
-            else:
-                self._transport.progress()
-                os.sched_yield()
+        with self._transport.lock:
+            while not self.test():
+                if self._transport.may_block_for(self):
+                    self._complete(mpi().Request.Waitall)
+                else:
+                    self._transport.progress()
+                    os.sched_yield()
 
     def filled(self) -> list[bool]:
         """Once done: for each receive, whether it had data or else an empty message."""
@@ -167,6 +182,10 @@ class HostTransport:
         self._probe = functools.partial(world.comm.Iprobe, tag=_UNUSED_TAG)
         self._unposted: dict[Group, deque[Request]] = {}
         """A queue for each group, since ranks interleave their groups' requests differently."""
+        self.lock = threading.RLock()
+        """Held while a request is posted or tested."""
+        self._thread = ThreadPoolExecutor(1, "hpcshard-progress")
+        self._failure: Exception | None = None
 
     def transfer(self) -> Transfer:
         return InPlace()
@@ -175,8 +194,9 @@ class HostTransport:
         self, group: Group, route: Route, source: Array, target: Array, tag: int = 0
     ) -> Request:
         request = Request(self, group, route, source, target, tag)
-        self._unposted.setdefault(group, deque()).append(request)
-        self.post_ready()
+        with self.lock:
+            self._unposted.setdefault(group, deque()).append(request)
+            self.post_ready()
         return request
 
     def send(self, group: Group, peer: int, array: Array, tag: int = 0) -> Request:
@@ -186,6 +206,9 @@ class HostTransport:
         return self.start(group, routes.receive(peer, array.nbytes), NOTHING, array, tag)
 
     def post_ready(self) -> None:
+        """The caller holds the lock."""
+        if self._failure:
+            raise self._failure
         for group, queue in list(self._unposted.items()):
             while queue and queue[0].post():
                 queue.popleft()
@@ -197,8 +220,19 @@ class HostTransport:
         return all(queue[0] is request for queue in self._unposted.values())
 
     def progress(self) -> None:
-        self.post_ready()
+        with self.lock:
+            self.post_ready()
         self._probe()
+
+    def keep_moving(self, request: Request) -> None:
+        self._thread.submit(self._poll, request)
+
+    def _poll(self, request: Request) -> None:
+        try:
+            while not request.is_through():
+                time.sleep(_POLL_SECONDS)
+        except Exception as error:  # For the thread that waits.
+            self._failure = error
 
     def broadcast(self, group: Group, array: Array) -> None:
         if group.size > 1:
@@ -229,6 +263,10 @@ class CudaAwareTransport(HostTransport):
     def may_block_for(self, request: Request) -> bool:
         """Never, since only polling notices a device fault."""
         return False
+
+    def _poll(self, request: Request) -> None:
+        self._device.bind_thread()
+        super()._poll(request)
 
 
 class StagedTransport(CudaAwareTransport):

@@ -52,6 +52,9 @@ class CpuDevice:
         compiled(cpu_kernels.copy, dtype)
         compiled(cpu_kernels.copy, wide(dtype))  # Snapshots copy the optimizer's state.
 
+    def bind_thread(self) -> None:
+        """Every thread has the CPU."""
+
     def follow_stream(self) -> None:
         """There are no streams."""
 
@@ -71,6 +74,9 @@ class CpuDevice:
         if copy or not _is_plain(array):
             array = np.array(array, order="C")
         return np.asarray(array).reshape(-1)
+
+    def new_base(self, array: HostArray) -> HostArray:
+        return np.frombuffer(array.view(np.uint8).data, array.dtype)
 
     def assign(self, target: HostArray, source: HostArray) -> None:
         target[...] = source

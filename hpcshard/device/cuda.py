@@ -64,6 +64,9 @@ class CudaDevice:
         if dtype not in self._kernels:
             self._kernels[dtype] = cuda_kernels.build(dtype)
 
+    def bind_thread(self) -> None:
+        cupy.cuda.runtime.setDevice(self._index)
+
     def follow_stream(self) -> None:
         self._streams.current()
 
@@ -87,6 +90,9 @@ class CudaDevice:
             self.assign(flat.reshape(array.shape), array)
             return flat
         return array.reshape(-1)
+
+    def new_base(self, array: Array) -> Array:
+        return cupy.ndarray(array.shape, array.dtype, array.data)
 
     def assign(self, target: Array, source: Array) -> None:
         stream = self._streams.current()

@@ -111,6 +111,9 @@ class Device(Protocol):
     def load_kernels(self, dtype: str) -> None:
         """Do now what the first use on parameters of `dtype` would do: compile, or read a cache."""
 
+    def bind_thread(self) -> None:
+        """Make this the calling thread's device, as MPI needs."""
+
     def follow_stream(self) -> None:
         """Order later work after what the caller has queued, even if it then changes streams."""
 
@@ -126,6 +129,9 @@ class Device(Protocol):
 
     def flattened(self, array: Array, *, copy: bool) -> Array:
         """The elements of any array in C order. Without `copy`, a view where that is possible."""
+
+    def new_base(self, array: Array) -> Array:
+        """An array on the same memory, which every view that is made from it keeps alive."""
 
     def assign(self, target: Array, source: Array) -> None:
         """Copy from an array of the same shape and any strides, on this device or the host."""

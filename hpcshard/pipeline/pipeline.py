@@ -62,7 +62,8 @@ class Pipeline(EngineOwner):
         recompute: Keep only a stage's input, and run its forward pass again for the backward.
         seed: Of the generators that the factories get.
         stall_seconds: How long a rank may wait for another before it ends the job. None: for ever.
-        options: Those of ShardedOptimizer, such as `clip_norm` and `ties`.
+        options: Those of ShardedOptimizer, such as `clip_norm` and `ties`. And `overlap=True`,
+            with which the weights' allgather runs into the next forward pass.
     """
 
     def __init__(

@@ -66,7 +66,7 @@ class Layer(Protocol):
     not change an array that it is given, nor one that it has returned.
 
     Both attributes are optional. `params` maps names to initial values; the pipeline then assigns
-    it a dict of views into the flat buffers. `buffers` maps names to untrained arrays, which
+    it a mapping of views into the flat buffers. `buffers` maps names to untrained arrays, which
     checkpoints save, and restore in place.
     """
 
@@ -115,7 +115,7 @@ class StageLayer:
         """Give the layer views of the engine's weights, and the engine the layer's buffers."""
         self.initial = {}
         if self._names:
-            views = {key: engine.params[name] for key, name in self._names.items()}
+            views = engine.views(self._names)
             setattr(self.layer, "params", views)  # noqa: B010 (The protocol leaves it optional.)
         for key in _arrays(self.layer, "buffers"):
             dump, restore = partial(self._buffer, key), partial(self._restore, engine.device, key)

@@ -95,6 +95,8 @@ class ReduceContext(NamedTuple):
     transport: Transport
     pool: BufferPool
     clock: Clock
+    has_thread: bool
+    """Whether a thread keeps messages between nodes moving while gradients are computed."""
 
 
 class BucketSink(Protocol):

@@ -31,7 +31,8 @@ from hpcshard.sharding.layout import (
 )
 from hpcshard.sharding.loss_scale import LossScale, next_scale
 from hpcshard.sharding.model import plan_model, tensors_of
-from hpcshard.sharding.params import FlatParams
+from hpcshard.sharding.overlap import OverlappedGather, WaitingViews, can_overlap
+from hpcshard.sharding.params import FlatParams, Params
 from hpcshard.sharding.reduce_scatter import (
     GradShard,
     NativeReduceScatter,
@@ -116,19 +117,27 @@ class Engine:
         slices = by_grid if native or two_levels else slices_by_team(comms.teams)
         with comms.world.failing_together():  # One rank's device may be short of memory.
             self._flat = flat = FlatParams(layout, comms, device, self.transport, slices)
+        self._overlap = overlap = (
+            OverlappedGather(layout, flat, comms, self.transport, self.clock)
+            if settings.overlap and can_overlap(comms)
+            else None
+        )
+        with comms.world.failing_together():
             self._ties = Ties(self.model, layout, comms.pipeline, device, self.transport)
             self._shard = shard = GradShard(layout, device)
             self._slots = slots = SlotShards(layout, flat, settings.moments, self.optimizer_device)
-            self._updater = Updater(self.model, layout, settings, slots, shard, self.clock)
+            self._updater = Updater(self.model, layout, settings, slots, shard, self.clock, overlap)
             pool = BufferPool(
                 device, layout, bucket_bytes, grid, native=native, two_levels=two_levels
             )
-            context = ReduceContext(layout, comms, device, self.transport, pool, self.clock)
+            moving = overlap is not None and comms.nodes > 1
+            context = ReduceContext(layout, comms, device, self.transport, pool, self.clock, moving)
             scatter = _reduce_scatter(context, shard, settings, slices)
         reducer = Stage1Reducer if settings.stage == 1 else Stage2Reducer
         self._reducer: Reducer = reducer(context, shard, scatter)
 
-        self.params, self.slice_index = flat.params, flat.slice_index
+        self.params = Params(self.views({name: name for name in flat.params}), device)
+        self.slice_index = flat.slice_index
         self.slots, self.owned, self.seed_master = slots.slots, slots.owned, slots.seed_master
         self.read, self.write = slots.read, slots.write
         """These five give checkpoints this rank's slices. See SlotShards."""
@@ -155,6 +164,12 @@ class Engine:
         for bucket in layout.updated_buckets:
             slots.seed_master(bucket)
         device.synchronize()
+
+    def views(self, names: Mapping[str, str]) -> Mapping[str, Array]:
+        """The weights that have these `names`, by their keys. With overlap, a WaitingViews."""
+        if self._overlap:
+            return WaitingViews(self._overlap, names)
+        return {key: self._flat.params[name] for key, name in names.items()}
 
     def accumulate(self, grads: Gradients, weight: float, loss: Any) -> None:
         """Add a whole microbatch. See ShardedOptimizer.accumulate."""
@@ -201,6 +216,8 @@ class Engine:
             self.counters,
             self.settings.loss_scale,
         )
+        if self._overlap:
+            self._overlap.wait_for_all()
         with self.clock.reduce:  # The updater charges its own time.
             self._reducer.complete()
             try:
@@ -222,7 +239,9 @@ class Engine:
             finally:
                 self._reducer.clear()
         with self.clock.gather:
-            self.device.synchronize()  # The weights are now complete, for any stream.
+            self.device.synchronize()  # What has been gathered is now complete, for any stream.
+        if self._overlap:
+            self._overlap.end_step()
 
         scale, good_steps, now = before.loss_scale, before.good_steps, ""
         if isinstance(scaling, LossScale):
@@ -254,10 +273,13 @@ class Engine:
     def digest(self) -> str:
         """Collective."""
         self.comms.check_same_collective("opt.digest()")
-        self.wait_for_framework()
+        self.wait_for_weights()
         return self._flat.digest()
 
-    def wait_for_framework(self) -> None:
+    def wait_for_weights(self) -> None:
+        """Finish all work on them. Call it before `read`, `write` or `owned`."""
+        if self._overlap:
+            self._overlap.wait_for_all()
         for wait in self.framework_waits:
             wait()
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import numpy as np
 
 from hpcshard.comm import routes
+from hpcshard.comm.consensus import Group
 from hpcshard.comm.process_groups import ProcessGroups
 from hpcshard.comm.transport import Request, Transport
 from hpcshard.core.checks import listed
@@ -23,7 +24,7 @@ _DIGEST_PIECE = 1 << 22  # Elements brought to the host at a time.
 class Params(Mapping[str, Array]):
     """Name -> writable view. Assigning to a name copies into its view."""
 
-    def __init__(self, views: dict[str, Array], device: Device) -> None:
+    def __init__(self, views: Mapping[str, Array], device: Device) -> None:
         self._views = views
         self._device = device
 
@@ -103,17 +104,17 @@ class FlatParams:
         requests: deque[Request] = deque()
         for bucket in buckets:
             if self._comms.replicas.size > 1:
-                requests.append(self.start_all_gather(bucket))
+                requests.append(self.start_all_gather(bucket, self._comms.replicas))
             if len(requests) >= MAX_IN_FLIGHT[self.device.kind]:
                 requests.popleft().wait()
         for request in requests:
             request.wait()
 
-    def start_all_gather(self, bucket: Bucket) -> Request:
+    def start_all_gather(self, bucket: Bucket, replicas: Group) -> Request:
         """One bucket's, without waiting. Replicas must start their buckets in one order."""
         whole = self._bytes[bucket.index]
         route = self._route(whole.size // self._layout.replicas)
-        return self._transport.start(self._comms.replicas, route, whole, whole, _GATHER_TAG)
+        return self._transport.start(replicas, route, whole, whole, _GATHER_TAG)
 
     def digest(self) -> str:
         """Collective. Every rank hashes its own copy, so that copies which differ are caught."""

@@ -199,6 +199,8 @@ class OrderedExchange:
         plan = self._plan(width, travelling, DTYPES[dtype].itemsize, senders, data is not None)
         source = NOTHING if data is None else data
         request = context.transport.start(self._group, plan.route, source, inbox.array)
+        if context.has_thread and self._group is not context.comms.sharding:
+            context.transport.keep_moving(request)
         self._flights.append(_Flight(plan, request, data, inbox, buffer, add))
         if len(self._flights) >= MAX_IN_FLIGHT[context.device.kind]:
             self._land()

@@ -15,7 +15,7 @@ MIB = 1 << 20
 
 @dataclass(frozen=True)
 class Settings:
-    """The options of ShardedOptimizer, whose docstring describes them."""
+    """The options of ShardedOptimizer, whose docstring describes them, and `overlap`."""
 
     rules: tuple[Rule, ...]
     """The default rule, then each parameter group's."""
@@ -30,6 +30,7 @@ class Settings:
     frozen: tuple[str, ...]
     loss_scale: LossScale | float
     offload: bool
+    overlap: bool
 
     @classmethod
     def checked(
@@ -45,11 +46,13 @@ class Settings:
         frozen: str | Collection[str] | None = None,
         loss_scale: LossScale | float | str | None = None,
         offload: bool = False,
+        overlap: bool = False,
     ) -> "Settings":
         update_rule_of(rule)
         one_of("stage", stage, (1, 2))
         one_of("reduction", reduction, ("ordered", "native"))
         one_of("offload", offload, (False, True))
+        one_of("overlap", overlap, (False, True))
         ties, groups = _by_name("ties", ties), _by_name("groups", groups)
         _names("ties", ties.values())
         is_unclipped = clip_norm is None or (is_scalar(clip_norm) and clip_norm == math.inf)
@@ -75,6 +78,7 @@ class Settings:
             frozen=_names("frozen", () if frozen is None else frozen),
             loss_scale=scaling,
             offload=bool(offload),
+            overlap=bool(overlap),
         )
 
     @property

@@ -60,6 +60,7 @@ def step_seconds(
     """The quickest accumulate + step, by the slowest rank's clock. Collective."""
     rule = AdamW() if len(like.moments) > 1 else SGD()
     plain = replace(like, rules=(rule,), group_patterns={}, ties={}, frozen=(), loss_scale=1.0)
+    plain = replace(plain, overlap=False)
     seconds = _timed_steps(tensors, plain, replace(comms, device=device, nodes=1))  # No advice.
     gc.collect()  # The next engine needs this one's memory.
     release_cache(device)

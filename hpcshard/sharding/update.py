@@ -10,6 +10,7 @@ from hpcshard.core.dtypes import HostArray, is_half
 from hpcshard.device.interface import BLOCK, Operands, Transfer, one_ahead
 from hpcshard.sharding.layout import Bucket, Layout, owned_segments
 from hpcshard.sharding.model import Model, first_matches
+from hpcshard.sharding.overlap import OverlappedGather
 from hpcshard.sharding.reduce_scatter import GradShard
 from hpcshard.sharding.rules import Case, Rule, update_rule_of
 from hpcshard.sharding.settings import Settings
@@ -29,6 +30,7 @@ class Updater:
         slots: SlotShards,
         shard: GradShard,
         clock: Clock,
+        overlap: OverlappedGather | None,
     ) -> None:
         self._layout, self._slots, self._params, self._clock = layout, slots, slots.params, clock
         matches = first_matches("groups", settings.group_patterns, model.parameters)
@@ -41,6 +43,9 @@ class Updater:
             (bucket, np.array([s.tensor for s in bucket.segments]), self._operands(bucket, shard))
             for bucket in layout.updated_buckets
         ]
+        self._gather = overlap.start if overlap else self._params.all_gather
+        if overlap:  # As the forward pass needs them.
+            self._work.sort(key=lambda item: (item[0].chunk, item[1].min()))
 
     def apply(
         self,
@@ -69,7 +74,7 @@ class Updater:
         work = ((b, ops) for b, held, ops in self._work if everything or touched[held].any())
         apply = self._in_place if device is self._params.device else self._on_host
         with self._clock.gather:
-            self._params.all_gather(apply(work, update))
+            self._gather(apply(work, update))
 
     def _in_place(self, work: _Work, update: Callable[[Operands], None]) -> Iterator[Bucket]:
         for bucket, operands in work:

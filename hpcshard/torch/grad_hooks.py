@@ -20,6 +20,7 @@ from hpcshard.core.errors import HpcshardError
 from hpcshard.sharding.engine import Engine
 from hpcshard.torch.arrays import as_array, on_current_stream
 from hpcshard.torch.grad_packer import GradPacker
+from hpcshard.torch.weight_guard import WeightGuard
 
 DISCARDED = (
     "gradients were cleared or replaced between backward() and step(), but they are already part "
@@ -43,12 +44,16 @@ class GradHooks:
     """Those that are hooked. Optimizers on any meshes may meet in one pass or parameter."""
 
     def __init__(
-        self, parameters: Mapping[str, nn.Parameter], engine: Engine, check: Callable[[], None]
+        self,
+        parameters: Mapping[str, nn.Parameter],
+        engine: Engine,
+        check: Callable[[], None],
+        guard: WeightGuard | None,
     ) -> None:
         self._parameters, self._engine = list(parameters.values()), engine
         self._device, self._check = engine.device, check
         self._comms, self._has_warned = engine.comms, False
-        self._packer = GradPacker(parameters, engine)
+        self._packer = GradPacker(parameters, engine, guard)
         self._placeholders = _placeholders_for(self._parameters)
         self._passes = PassTracker(self._begin_pass, self._end_pass)
         self.has_microbatches = False

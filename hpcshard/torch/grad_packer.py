@@ -15,6 +15,7 @@ from hpcshard.sharding.engine import Engine
 from hpcshard.sharding.layout import Layout
 from hpcshard.torch.arrays import as_array, as_array_on_same_stream, on_current_stream
 from hpcshard.torch.malloc import GradientHeap
+from hpcshard.torch.weight_guard import WeightGuard
 
 _SMALL_ELEMENTS = 1 << 12
 _SHORTEST_RUN = 16
@@ -28,8 +29,10 @@ class GradPacker:
     would pin the heap next to a large one's place, and keep that from being reused.
     """
 
-    def __init__(self, parameters: Mapping[str, nn.Parameter], engine: Engine) -> None:
-        self._device = engine.device
+    def __init__(
+        self, parameters: Mapping[str, nn.Parameter], engine: Engine, guard: WeightGuard | None
+    ) -> None:
+        self._device, self._guard = engine.device, guard
         self._heap = None if self._device.asynchronous else GradientHeap(parameters.values())
         self._layout = layout = engine.layout
         self._indices = {id(p): layout.index_of[name] for name, p in parameters.items()}
@@ -58,6 +61,8 @@ class GradPacker:
 
     def take(self, parameter: nn.Parameter, gradient: Tensor) -> None:
         parameter.grad = None
+        if self._guard:
+            self.failure = self.failure or self._guard.failure(parameter)
         index = self._indices[id(parameter)]
         slot = self._slots.get(index)
         if index in self._bucketer.arrived or slot in self._held:

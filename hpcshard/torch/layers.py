@@ -85,7 +85,7 @@ class _ModuleLayer:
     def params(self, views: Mapping[str, Array]) -> None:
         if views:
             self._place(as_tensor(next(iter(views.values()))).device)
-        self._state.adopt(views)
+        self._state.adopt(views, is_layer=True)
         self._heap = GradientHeap(self._state.parameters.values())
 
     @property
@@ -99,6 +99,8 @@ class _ModuleLayer:
                 self._place(device_named(device_of(context)))
             return_free_memory()
         assert self._device is not None
+        if self._state.guard:
+            self._state.guard.release_all()
         with _on_pipeline_stream(self._device):
             given = [as_tensor(array) for array in as_tuple(x)]
             inputs = [moved(tensor, self._device) for tensor in given]

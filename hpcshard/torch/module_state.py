@@ -16,8 +16,10 @@ from hpcshard.core.dtypes import Array
 from hpcshard.core.errors import HpcshardError
 from hpcshard.device.interface import Device, round_up
 from hpcshard.sharding.engine import Engine
+from hpcshard.sharding.overlap import WaitingViews
 from hpcshard.sharding.state import Stateful
 from hpcshard.torch.arrays import as_array, as_tensor, on_current_stream
+from hpcshard.torch.weight_guard import WeightGuard
 
 _COMPILED_PREFIX = "_orig_mod."
 _CONVOLUTIONS = (nn.Conv2d, nn.ConvTranspose2d, nn.Conv3d, nn.ConvTranspose3d)
@@ -45,12 +47,16 @@ class ModuleState:
         self._modules: list[nn.Module] = []
         self._members: list[Tensor] = []
         self._fingerprint: list[object] | None = None
+        self.guard: WeightGuard | None = None
 
     def arrays(self) -> dict[str, Array]:
         return {name: as_array(parameter) for name, parameter in self.parameters.items()}
 
-    def adopt(self, views: Mapping[str, Array]) -> None:
+    def adopt(self, views: Mapping[str, Array], *, is_layer: bool = False) -> None:
         """Make each parameter a view of the flat buffers, which are in C order."""
+        if isinstance(views, WaitingViews):
+            self.guard = WeightGuard(self.parameters, views, None if is_layer else self.model)
+            views = self.guard.views
         for module in self.model.modules():
             if _is_channels_last(module):
                 module.register_forward_pre_hook(_channels_last_input)
@@ -106,12 +112,13 @@ class ModuleState:
     def _current_fingerprint(self) -> list[object]:
         """Changes whenever a placement does. Walking the model takes ten times as long."""
         tables = chain.from_iterable(map(_TABLES_OF, self._modules))
-        return [
-            *map(id, chain.from_iterable(map(_VALUES_OF, tables))),
-            *map(Tensor.data_ptr, self._members),
-            *map(_DTYPE_OF, self._members),
-            *chain.from_iterable(map(Tensor.size, self._members)),
-        ]
+        with torch._C.DisableTorchFunctionSubclass():  # This is no use of a guarded weight.
+            return [
+                *map(id, chain.from_iterable(map(_VALUES_OF, tables))),
+                *map(Tensor.data_ptr, self._members),
+                *map(_DTYPE_OF, self._members),
+                *chain.from_iterable(map(Tensor.size, self._members)),
+            ]
 
     def _read_state_dict(self) -> dict[str, nn.Parameter]:
         """Fills the tables of names, and returns the parameters."""

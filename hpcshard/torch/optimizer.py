@@ -39,7 +39,8 @@ def shard(
         optimizer: One that holds parameters of `model`. Any state that it has is taken over.
         mesh: The ranks that share the work. By default, all of them.
         options: Those of ShardedOptimizer, such as `clip_norm`, except for `ties`, `groups` and
-            `frozen`, which torch's objects already say.
+            `frozen`, which torch's objects already say. And `overlap=True`, with which the
+            weights' allgather runs into the next forward pass.
     """
     mesh = default_mesh() if mesh is None else mesh
     comms = comms_of(mesh)
@@ -63,7 +64,7 @@ def shard(
     comms.world.require_same("the optimizer's state", {"the list of step counts": updates})
     engine.device.synchronize()  # The old weights are about to be freed.
     GradHooks.release(module.parameters)
-    module.adopt(engine.params)
+    module.adopt(engine.views({name: name for name in module.parameters}))
     optimizer.state.clear()
     if module.device.type == "cuda":
         torch.cuda.empty_cache()  # CuPy cannot use the memory that the old weights leave there.
@@ -91,7 +92,7 @@ class TorchOptimizer(Optimizer):
         frozen = set(engine.settings.frozen)
         self._trained = {name: p for name, p in module.parameters.items() if name not in frozen}
         self._checks = checks
-        self._hooks = hooks = GradHooks(self._trained, engine, checks.check_backward)
+        self._hooks = hooks = GradHooks(self._trained, engine, checks.check_backward, module.guard)
         self._schedulers = schedulers = SchedulerState(self, engine.comms.world.warn)
 
         def dump() -> dict[str, Any]:
@@ -107,6 +108,8 @@ class TorchOptimizer(Optimizer):
         engine.aliases.update(module.aliases)
         if engine.device.kind == "cuda":
             engine.framework_waits.append(functools.partial(wait_for_torch, engine.device))
+        if module.guard:
+            engine.framework_waits.append(module.guard.release_all)
         engine.buffers.update(module.stateful_buffers())
         self._buffers = BufferBroadcast(module, engine)
         self._buffers.share()

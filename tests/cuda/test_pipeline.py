@@ -50,9 +50,10 @@ def loss(output, target, scale):
     return up((np.asarray(value), gradient))
 
 
-def trained(stages, schedule, folder):
+def trained(stages, schedule, folder, **options):
     model = {n: lambda rng, f=f: ThroughHost(f(rng)) for n, f in layers.model().items()}
-    pipe, sampler = layers.pipeline(stages, model, loss=loss, schedule=schedule, device="cuda")
+    options |= {"loss": loss, "schedule": schedule, "device": "cuda"}
+    pipe, sampler = layers.pipeline(stages, model, **options)
     found = layers.train(pipe, sampler)
     hs.save(folder, pipe)
     calls = next(iter(pipe.layers.values())).buffers["calls"]
@@ -75,5 +76,14 @@ def test_the_bits_are_those_of_the_cpu(ranks, path, count, stages, schedule, tmp
     def on_that_path():
         with gpu.using(path):
             trained(stages, schedule, tmp_path / "saved")
+
+    ranks(count, on_that_path)
+
+
+@pytest.mark.parametrize(("count", "stages", "offload"), [(3, 1, False), (4, 2, True)])
+def test_overlap(ranks, path, count, stages, offload, tmp_path):
+    def on_that_path():
+        with gpu.using(path):
+            trained(stages, "1f1b", tmp_path / "saved", overlap=True, offload=offload)
 
     ranks(count, on_that_path)

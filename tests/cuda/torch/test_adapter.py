@@ -320,3 +320,11 @@ def test_autocast_with_a_dynamic_loss_scale(ranks):
         return opt.digest(), opt.loss_scale
 
     assert ranks(2, train) == ranks(1, train) * 2
+
+
+def test_overlap_changes_no_bit(ranks, path):
+    def train(overlap):
+        with gpu.using(path), tg.on_side_stream():
+            return trained(torch.bfloat16, overlap=overlap)
+
+    assert ranks(3, train, True) == ranks(1, train, False) * 3
