@@ -1,8 +1,8 @@
 """Races chosen contenders on one training case, to try out settings or a change to the code.
 
-A workload is mlp, distilgpt2 or small. "-untuned" leaves malloc as it comes.
-A contender is hpcshard, stage1, floor, ddp, zero, fsdp2 or deepspeed, and may be followed by
-settings. Those in capitals are environment variables.
+A workload is mlp, odd, narrow, brief, distilgpt2 or small. "-untuned" leaves malloc as it comes.
+A contender is hpcshard, stage1, presum, overlap, floor, ddp, zero, fsdp2, hybrid or deepspeed, and
+may be followed by settings. Those in capitals are environment variables.
 
 example: python benchmarks/duel.py mlp-float32-1 hpcshard hpcshard:comm_buffer_mb=8 ddp floor
 """
@@ -19,13 +19,15 @@ from namespaces import linked_namespaces
 from pool import Pool
 
 
-def contender_of(case, text):
+def contender_of(case, text, ranks_a_node):
     key, _, rest = text.partition(":")
     settings = dict(item.split("=", 1) for item in rest.split(",") if item)
     for name, value in settings.items():
         with contextlib.suppress(ValueError, SyntaxError):
             settings[name] = ast.literal_eval(value)
-    return contenders_for(case)[key].but(FLOOR if text == "floor" else text, **settings)
+    return contenders_for(case, ranks_a_node)[key].but(
+        FLOOR if text == "floor" else text, **settings
+    )
 
 
 def main():
@@ -38,16 +40,19 @@ def main():
     parser.add_argument("--tiny", action="store_true", help="shrink the model, to try the code")
     parser.add_argument("--tcp", action="store_true", help="between two network namespaces")
     parser.add_argument("--gbit", type=float, help="with --tcp: limit the link to this rate")
+    parser.add_argument("--ranks-a-node", type=int, default=1, help="with --tcp")
+    parser.add_argument("--burst", type=int, default=1, help="steps in a turn; overlap needs 2+")
     args = parser.parse_args()
     case = args.case.tiny() if args.tiny else args.case
     try:
-        contenders = [contender_of(case, text) for text in args.contenders]
+        contenders = [contender_of(case, text, args.ranks_a_node) for text in args.contenders]
     except (KeyError, ValueError) as error:
         parser.error(f"not a contender, or not NAME=VALUE: {error}")
     with contextlib.ExitStack() as stack:
         link = stack.enter_context(linked_namespaces(args.gbit)) if args.tcp else None
-        where = {"site": link.site, "meter": link.bytes_sent} if link else {}
-        results = run_heat(stack.enter_context(Pool()), case, contenders, args.rounds, **where)
+        where = {"site": link.site(args.ranks_a_node), "meter": link.bytes_sent} if link else {}
+        pool = stack.enter_context(Pool())
+        results = run_heat(pool, case, contenders, args.rounds, burst=args.burst, **where)
     first = None
     for name, result in results.items():
         if "problem" in result:

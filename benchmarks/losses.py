@@ -5,7 +5,7 @@ import itertools
 
 from contest.contenders import NAMES
 from jobs import WHEELS
-from parts import checkpoints, step, training
+from parts import checkpoints, nodes, step, training
 from tables import ratio, table
 
 
@@ -26,11 +26,13 @@ def comparisons(figures):
                 share = ratio(result["seconds"], found["mlp"]["hpcshard"]["seconds"])
                 yield f"MLP, TCP, {link}", peer, "time", share
     for where, heat in figures.get("nodes", {}).items():
-        for ours, peer in itertools.product(("presum", "hpcshard"), ("ddp", "deepspeed")):
+        for ours, peer in itertools.product(nodes.OURS, nodes.PEERS):
             with contextlib.suppress(KeyError):
                 share = ratio(heat[NAMES[peer]]["seconds"], heat[NAMES[ours]]["seconds"])
-                note = ", no `presum`" * (ours != "presum")
-                yield f"Two nodes, {where}{note}", NAMES[peer], "time", share
+                note = {"overlap": "", "presum": ", no `overlap`", "hpcshard": ", no `presum`"}[
+                    ours
+                ]
+                yield where + note, NAMES[peer], "time", share
     for place, found in steps.items():
         for shape, seconds in found.items():
             yield f"{shape}, {place}", step.FLOOR, "time", ratio(found[step.FLOOR], seconds)

@@ -1,4 +1,4 @@
-"""Two private network namespaces and a veth pair, so that two ranks talk through TCP.
+"""Two private network namespaces and a veth pair: two nodes, whose ranks talk through TCP.
 
 The host's own interfaces are left alone. This needs root, iproute2 and util-linux.
 
@@ -20,11 +20,13 @@ INTERFACE = "wire"
 ADDRESSES = ("10.77.0.1/30", "10.77.0.2/30")
 OVER_TCP = {
     "GLOO_SOCKET_IFNAME": INTERFACE,
-    "MPIR_CVAR_NOLOCAL": "1",  # MPICH then takes each rank for a node of its own.
     "MPIR_CVAR_CH4_NETMOD": "ofi",
     "FI_PROVIDER": "tcp",
     "FI_TCP_IFACE": INTERFACE,
 }
+# How MPICH is told which ranks are not on one node, and so share no memory.
+EACH_RANK_A_NODE = {"MPIR_CVAR_NOLOCAL": "1"}
+EACH_HALF_A_NODE = {"MPIR_CVAR_NUM_CLIQUES": "2", "MPIR_CVAR_CLIQUES_BY_BLOCK": "1"}
 
 
 @dataclass(frozen=True)
@@ -32,9 +34,10 @@ class Link:
     holders: tuple
     """The processes that keep the namespaces alive."""
 
-    @property
-    def site(self):
-        return Site(wheel("MPICH") | OVER_TCP, tuple(map(_inside, self.holders)))
+    def site(self, ranks_a_node=1):
+        nodes = EACH_RANK_A_NODE if ranks_a_node == 1 else EACH_HALF_A_NODE
+        wrappers = tuple(_inside(pid) for pid in self.holders for _ in range(ranks_a_node))
+        return Site(wheel("MPICH") | OVER_TCP | nodes, wrappers)
 
     def bytes_sent(self):
         """By both ends together, as their interfaces count them."""
@@ -110,8 +113,9 @@ def main():
     args = parser.parse_args()
     try:
         with linked_namespaces(args.gbit) as link:
-            command = mpiexec_command(link.site.wrappers, args.command)
-            status = subprocess.call(command, env=ENVIRONMENT | os.environ | link.site.env)
+            site = link.site()
+            command = mpiexec_command(site.wrappers, args.command)
+            status = subprocess.call(command, env=ENVIRONMENT | os.environ | site.env)
             print(f"{link.bytes_sent():,} bytes crossed the link")
             return status
     except Unavailable as error:

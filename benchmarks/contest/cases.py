@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 SHAPES = {
     "mlp": {"layers": 16, "width": 2048, "rows": 8},
+    "odd": {"layers": 24, "width": 771, "rows": 8, "hidden": (1201, 517, 1543, 929)},
     "distilgpt2": {"n_layer": 6, "tokens": 32},
     "small": {"layers": 100, "width": 100, "rows": 8},
     "narrow": {"layers": 12, "width": 1024, "rows": 64},
@@ -13,12 +14,13 @@ SHAPES = {
 BFLOAT16_SHAPES = {"mlp": {"width": 768, "rows": 1}, "distilgpt2": {"tokens": 2}}
 TINY_SHAPES = {
     "mlp": {"layers": 3, "width": 32, "rows": 4},
+    "odd": {"layers": 3, "width": 13, "rows": 4, "hidden": (7, 19)},
     "distilgpt2": {"n_layer": 2, "n_embd": 24, "n_head": 2, "vocab_size": 101, "tokens": 8},
     "small": {"layers": 3, "width": 10, "rows": 4},
 }
 UNTUNED = "-untuned"
 TITLES = {"mlp": "MLP", "distilgpt2": "distilgpt2", "small": "Small tensors"}
-TITLES |= {"narrow": "Narrow MLP", "brief": "Narrow MLP, 2 rows"}
+TITLES |= {"narrow": "Narrow MLP", "brief": "Narrow MLP, 2 rows", "odd": "Odd MLP"}
 TOLERANCES = {"float32": 0.002, "bfloat16": 0.1}
 """How far two contenders' updates may lie apart, over their length."""
 

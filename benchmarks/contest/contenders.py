@@ -6,11 +6,13 @@ FLOOR = "Passes alone"
 NAMES = {
     "hpcshard": "hpcshard",
     "stage1": "hpcshard, stage=1",
-    "presum": "hpcshard, a part for each node",
+    "presum": "hpcshard, presum",
+    "overlap": "hpcshard, presum and overlap",
     "floor": FLOOR,
     "ddp": "DDP + fused AdamW",
     "zero": "ZeroRedundancyOptimizer",
     "fsdp2": "FSDP2",
+    "hybrid": "FSDP2, hybrid sharding",
     "deepspeed": "DeepSpeed ZeRO-2",
 }
 TUNABLES = {
@@ -45,21 +47,24 @@ class Contender:
         )
 
 
-def contenders_for(case):
+def contenders_for(case, ranks_a_node=1):
     """Each with the best settings that trials with duel.py have found."""
     replicated = {"gradient_as_bucket_view": True}
     blocks_per_group = 0 if case.workload == "small" else 2  # 0 leaves all in the root's group.
     fsdp2 = {"reshard_after_forward": False, "blocks_per_group": blocks_per_group}
     deepspeed = {"reduce_bucket_size": 5_000_000}
+    presum = {"presum": case.microbatches * ranks_a_node}  # One part for each node.
     env = ALLOCATOR if case.is_tuned else {}
     systems = {
         "hpcshard": ("hpcshard", {}, "hpcshard"),
         "stage1": ("hpcshard", {"stage": 1}, "hpcshard"),
-        "presum": ("hpcshard", {"presum": case.microbatches}, "hpcshard"),
+        "presum": ("hpcshard", presum, "hpcshard"),
+        "overlap": ("hpcshard", presum | {"overlap": True}, "hpcshard"),
         "floor": ("passes_alone", {}, "torch"),
         "ddp": ("ddp", replicated, "torch"),
         "zero": ("zero", replicated | {"parameters_as_bucket_view": True}, "torch"),
         "fsdp2": ("fsdp2", fsdp2, "torch"),
+        "hybrid": ("fsdp2", fsdp2 | {"nodes": 2}, "torch"),
         "deepspeed": ("deepspeed", deepspeed, "deepspeed"),
     }
     return {

@@ -1,4 +1,4 @@
-"""A heat: a few contenders, each on two processes of its own, that take steps in turn."""
+"""A heat: a few contenders, each on processes of its own, that take steps in turn."""
 
 import contextlib
 import sys
@@ -14,10 +14,11 @@ LEFTOVER_BYTES = 100 << 20
 """Processes that keep more than this of a model are not used again."""
 
 
-def run_heat(pool, case, contenders, rounds, warmups=2, *, site=HERE, meter=None):
+def run_heat(pool, case, contenders, rounds, warmups=2, *, site=HERE, meter=None, burst=1):
     """Each contender's results by name. Their updates are compared with that of the first's rank 0.
 
-    `meter` returns a count of bytes, which is read around each step.
+    `meter` returns a count of bytes, which is read around each turn. A turn is `burst` steps. If
+    several, the first is not timed, so that each timed one inherits what another left under way.
     """
     results = {c.name: {"settings": c.settings, "env": c.env} for c in contenders}
     running, updates = {}, {}
@@ -37,12 +38,14 @@ def run_heat(pool, case, contenders, rounds, warmups=2, *, site=HERE, meter=None
             continue
         with surviving(contender.name):
             running[contender.name] = job = _job_for(contender, pool, site)
-            count, _ = job.call("contest.trainer:build", case, contender.system, contender.settings)
+            count, *_ = job.call(
+                "contest.trainer:build", case, contender.system, contender.settings
+            )
             results[contender.name]["parameters"] = count
     for number in range(-warmups, rounds):
         for name in _rotated(list(running), number):
             with surviving(name):
-                _step(running[name], results[name] if number >= 0 else {}, meter)
+                _step(running[name], results[name] if number >= 0 else {}, meter, burst)
     for name, job in list(running.items()):
         with surviving(name):
             peaks, updates[name], leftovers = zip(*job.call("contest.trainer:finish"), strict=True)
@@ -64,7 +67,8 @@ def difference(update, reference):
 
 def _job_for(contender, pool, site):
     tag = "deepspeed" * (contender.needs == "deepspeed")  # It changes torch's global state.
-    return pool.take(2, site.with_env(contender.env), mpi=contender.is_ours, tag=tag)
+    ranks = len(site.wrappers) or 2
+    return pool.take(ranks, site.with_env(contender.env), mpi=contender.is_ours, tag=tag)
 
 
 def _rotated(names, number):
@@ -72,9 +76,10 @@ def _rotated(names, number):
     return names[first:] + names[:first]
 
 
-def _step(job, result, meter):
+def _step(job, result, meter, burst):
     before = meter() if meter else 0
-    starts, ends = zip(*job.call("contest.trainer:step"), strict=True)
-    result.setdefault("seconds", []).append(max(ends) - min(starts))
+    starts, *ends = zip(*job.call("contest.trainer:step", burst), strict=True)
+    seconds = np.diff([min(starts), *map(max, ends)]).tolist()
+    result.setdefault("seconds", []).extend(seconds[1:] or seconds)
     if meter:
-        result["wire_bytes"] = meter() - before
+        result["wire_bytes"] = (meter() - before) / burst

@@ -81,12 +81,17 @@ def _replicated(model, opt, dtype, set_to_none=True, compress=False, **options):
     return step
 
 
-def fsdp2(model, dtype, adamw, count, blocks_per_group=1, sync_every_microbatch=True, **options):
+def fsdp2(
+    model, dtype, adamw, count, blocks_per_group=1, sync_every_microbatch=True, nodes=0, **options
+):
+    """With `nodes`, hybrid sharding: within each node, and one all-reduce a step between them."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     join_gloo()
-    options["mesh"] = init_device_mesh("cpu", (distributed.get_world_size(),))
+    ranks = distributed.get_world_size()
+    axes = {"replicate": nodes, "shard": ranks // nodes} if nodes else {"shard": ranks}
+    options["mesh"] = init_device_mesh("cpu", (*axes.values(),), mesh_dim_names=(*axes,))
     options["mp_policy"] = MixedPrecisionPolicy(param_dtype=dtype)
     blocks = list(model.blocks)
     for first in range(0, len(blocks), blocks_per_group) if blocks_per_group else ():
@@ -102,6 +107,7 @@ def fsdp2(model, dtype, adamw, count, blocks_per_group=1, sync_every_microbatch=
             is_last = x is microbatches[-1]
             model.set_reshard_after_backward(is_last)  # So that weights are gathered once a step.
             model.set_requires_gradient_sync(sync_every_microbatch or is_last)
+            model.set_requires_all_reduce(is_last)
             (model(x) / len(microbatches)).backward()
         opt.step()
         opt.zero_grad()

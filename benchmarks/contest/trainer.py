@@ -1,5 +1,6 @@
 """What a contender's ranks are asked to do. They hold one model at a time."""
 
+import functools
 import pkgutil
 import time
 from types import SimpleNamespace
@@ -35,12 +36,17 @@ def _build(case, system, settings):
     return parameters
 
 
-def step():
-    """When it began and ended, by a clock that all processes of a machine share."""
-    microbatches = [held.model.microbatch(held.generator, held.dtype) for _ in range(held.count)]
-    began = time.monotonic()
-    held.step(microbatches)
-    return began, time.monotonic()
+def step(count=1):
+    """When the first began and each ended, by a clock that all processes of a machine share."""
+    draw = functools.partial(held.model.microbatch, held.generator, held.dtype)
+    steps = [[draw() for _ in range(held.count)] for _ in range(count)]
+    times = [time.monotonic()]
+    for microbatches in steps:
+        held.step(microbatches)
+        times.append(time.monotonic())
+    for parameter in held.model.parameters():
+        parameter.detach()  # Waits for its gather, which would slow the next contender down.
+    return times
 
 
 def finish():

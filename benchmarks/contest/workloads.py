@@ -1,5 +1,7 @@
 """The models. Each maps a microbatch to its loss, and has `blocks` for FSDP2 to wrap."""
 
+import itertools
+
 import torch
 from torch import nn
 
@@ -17,6 +19,21 @@ class MLP(nn.Module):
 
     def microbatch(self, generator, dtype):
         return torch.randn(self.shape, generator=generator).to(dtype)
+
+
+class OddMLP(MLP):
+    """Residual blocks with LayerNorm, whose mid-sized tensors fit no bucket evenly."""
+
+    def __init__(self, layers, width, rows, hidden):
+        super().__init__(0, width, rows)
+        for inner in itertools.islice(itertools.cycle(hidden), layers):
+            up, down = nn.Linear(width, inner), nn.Linear(inner, width)
+            self.blocks.append(nn.Sequential(nn.LayerNorm(width), up, nn.Tanh(), down))
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = x + block(x)
+        return x.float().square().mean()
 
 
 class Rows(nn.Module):
@@ -65,6 +82,7 @@ class GPT2(nn.Module):
 
 
 MODELS = {"mlp": MLP, "narrow": MLP, "brief": MLP, "small": SmallTensors, "distilgpt2": GPT2}
+MODELS["odd"] = OddMLP
 
 
 @torch.no_grad()

@@ -41,7 +41,7 @@ def sections(suite):
 
     def over_tcp():
         with linked_namespaces() as link:
-            return run(site=link.site)
+            return run(site=link.site())
 
     yield RECORDED, lambda: EXPECTED[largest]
     yield "1 rank", partial(run, ranks=1)

@@ -37,7 +37,7 @@ def optimizer_steps(parameters, rounds):
 def sections(suite):
     def measure(gbit):
         link().limit(gbit)
-        site, size = link().site, step.parameters_in(suite)
+        site, size = link().site(), step.parameters_in(suite)
         case = replace(Case.parse("mlp-float32-1"), is_tiny=suite.tiny)
         chosen = [contenders_for(case)[key] for key in SYSTEMS if key not in suite.without]
         return {

@@ -13,30 +13,53 @@ from tables import table
 from parts import training
 
 CASES = {"64 rows": "narrow-float32-8", "2 rows": "brief-float32-8"}
-LINKS = {"10 Gbit/s": 10, "1 Gbit/s": 1}
-SYSTEMS = ("presum", "hpcshard", "ddp", "deepspeed")
+OURS = ("overlap", "presum", "hpcshard")
+PEERS = ("ddp", "deepspeed", "hybrid")
+SHAPES = {
+    "one": (1, (10, 1), (*OURS, "ddp", "deepspeed")),
+    "two": (2, (1,), (*OURS, "ddp", "hybrid")),
+}
+"""Each table's ranks a node, Gbit/s and contenders."""
+
+
+def _heats(shape):
+    """(section, column, case, Gbit/s)."""
+    each, speeds, _ = SHAPES[shape]
+    for rows, name in CASES.items():
+        for gbit in speeds:
+            column = f"{rows}, {gbit} Gbit/s"
+            yield f"2 × {each} ranks, {column}", column, name, gbit
 
 
 def sections(suite):
-    def measure(name, gbit):
+    def measure(shape, name, gbit):
+        each, _, systems = SHAPES[shape]
         link().limit(gbit)
         case = replace(Case.parse(name), is_tiny=suite.tiny)
-        chosen = [contenders_for(case)[key] for key in SYSTEMS if key not in suite.without]
-        options = {"site": link().site, "meter": link().bytes_sent}
-        return run_heat(suite.pool, case, chosen, suite.rounds(5), warmups=1, **options)
+        chosen = [contenders_for(case, each)[key] for key in systems if key not in suite.without]
+        options = {"site": link().site(each), "meter": link().bytes_sent, "burst": 3}
+        return run_heat(suite.pool, case, chosen, suite.rounds(4), warmups=0, **options)
 
     with contextlib.ExitStack() as stack:
         link = functools.cache(lambda: stack.enter_context(linked_namespaces()))
-        for rows, name in CASES.items():
-            for speed, gbit in LINKS.items():
-                yield f"{rows}, {speed}", functools.partial(measure, name, gbit)
+        for shape in SHAPES:
+            for section, _, name, gbit in _heats(shape):
+                yield section, functools.partial(measure, shape, name, gbit)
+            suite.pool.rest()
 
 
 def tables(figures):
-    heats, ours, rows = list(figures.values()), NAMES["presum"], []
+    return {
+        shape: _table({column: figures[s] for s, column, *_ in _heats(shape) if s in figures})
+        for shape in SHAPES
+    }
+
+
+def _table(columns):
+    heats, ours, rows = list(columns.values()), NAMES[OURS[0]], []
     for name in heats[0] if heats else ():
         cells = (training.cell(heat.get(name), name != ours and heat.get(ours)) for heat in heats)
         last = heats[-1].get(name, {})
         sent = f"{last['wire_bytes'] / 2 / last['parameters']:.2f}" if "wire_bytes" in last else ""
         rows.append([name, *cells, sent])
-    return {"step": table(["", *figures, "Bytes a parameter that a node sends"], rows)}
+    return table(["", *columns, "Bytes a parameter that a node sends"], rows)

@@ -19,6 +19,7 @@ ROUNDS = {
     "mlp-float32-8": (1, 3),
     "mlp-bfloat16-1": (5, 11),
     "mlp-bfloat16-8": (1, 5),
+    "odd-float32-1": (4, 9),
     "distilgpt2-float32-1": (4, 5),
     "small-float32-1": (2, 5),
 }
@@ -101,7 +102,8 @@ def _times(figures, heat, floors):
 
 
 def _memory(figures):
-    names = [name for name in NAMES.values() if name != FLOOR]
+    present = {name for heats in figures.values() for heat in heats.values() for name in heat}
+    names = [name for name in NAMES.values() if name in present - {FLOOR}]
     rows = []
     for name, heats in figures.items():
         results = ([heat.get(system, {}) for heat in heats.values()] for system in names)

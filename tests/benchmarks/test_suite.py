@@ -10,7 +10,7 @@ from support import launcher
 CASES = ["mlp-float32-1-untuned", "small-bfloat16-2-untuned"]
 # Each job that imports torch costs seconds.
 WITHOUT = {"training": ["deepspeed", "floor"], "network": ["ddp", "zero"]}
-WITHOUT["nodes"] = ["ddp", "deepspeed"]
+WITHOUT["nodes"] = ["hpcshard", "presum", "ddp", "deepspeed", "hybrid"]
 
 
 @pytest.fixture(scope="module")
