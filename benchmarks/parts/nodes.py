@@ -28,7 +28,7 @@ def _heats(shape):
     for rows, name in CASES.items():
         for gbit in speeds:
             column = f"{rows}, {gbit} Gbit/s"
-            yield f"2 × {each} ranks, {column}", column, name, gbit
+            yield f"2 \N{MULTIPLICATION SIGN} {each} ranks, {column}", column, name, gbit
 
 
 def sections(suite):

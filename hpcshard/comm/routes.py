@@ -4,12 +4,14 @@ The ranks of a group must start the same routes in the same order. A phase then 
 same phase of its peers, so that none can wait for a message that comes later.
 """
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 PEERS_AT_ONCE = 64
 """A phase talks to this many peers each way, whatever the number of ranks."""
+_ROUTES_REMEMBERED = 256
 
 Pair = tuple[int, int]
 Teams = Sequence[Sequence[int]]
@@ -47,10 +49,12 @@ class Route(NamedTuple):
     """The bytes of the target that the messages may change."""
 
 
+@functools.lru_cache(_ROUTES_REMEMBERED)
 def send(peer: int, size: int) -> Route:
     return Route((Phase(Batch((peer,), ((size, 0),)), Batch()),), reads=slice(0, size))
 
 
+@functools.lru_cache(_ROUTES_REMEMBERED)
 def receive(peer: int, size: int) -> Route:
     return Route((Phase(Batch(), Batch((peer,), ((size, 0),))),), writes=(slice(0, size),))
 

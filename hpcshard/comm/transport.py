@@ -77,7 +77,7 @@ class Request:
     """The messages of a route, under way. Leave its arrays alone until it is done."""
 
     __slots__ = (
-        *("_arrays", "_comm", "_incoming", "_is_done", "_next", "_outgoing", "_receives"),
+        *("_arrays", "_comm", "_incoming", "_is_done", "_outgoing", "_phases", "_receives"),
         *("_route", "_sends", "_statuses", "_tag", "_transfer", "_transport"),
     )
 
@@ -101,7 +101,7 @@ class Request:
         self._sends: list[Any] = []
         self._receives: list[Any] = []
         self._statuses: list[Any] = []
-        self._next, self._is_done = 0, False
+        self._phases, self._is_done = route.phases, False
 
     def test(self) -> bool:
         """Whether it is done. Never blocks."""
@@ -114,7 +114,7 @@ class Request:
         with self._transport.lock:
             self._transport.post_ready()
             # Asking the transfer again raises after a device fault, which MPI might wait out.
-            return self._is_posted() and self._transfer.is_ready() and self._phase_is_complete()
+            return not self._phases and self._transfer.is_ready() and self._phase_is_complete()
 
     def wait(self) -> None:
         with self._transport.lock:
@@ -131,22 +131,19 @@ class Request:
 
     def post(self) -> bool:
         """Post what can be posted without blocking. Returns whether that was all."""
-        while not self._is_posted():
+        while self._phases:
             if not (self._transfer.is_ready() and self._phase_is_complete()):
                 return False
-            sends, receives = self._route.phases[self._next]
-            self._receives = self._posted(self._comm.Irecv, self._incoming, receives)
-            self._sends = self._posted(self._comm.Isend, self._outgoing, sends)
-            self._next += 1
+            sends, receives = self._phases[0]
+            if receives.peers:
+                self._receives = self._posted(self._comm.Irecv, self._incoming, receives)
+            if sends.peers:
+                self._sends = self._posted(self._comm.Isend, self._outgoing, sends)
+            self._phases = self._phases[1:]
         return True
-
-    def _is_posted(self) -> bool:
-        return self._next == len(self._route.phases)
 
     def _posted(self, post: Any, buffer: Any, batch: Batch) -> list[Any]:
         """No Python code runs for a single message, and no view is made of its bytes."""
-        if not batch.peers:
-            return []
         messages = zip(repeat(buffer), batch.extents, repeat(mpi().BYTE))
         return list(map(post, messages, batch.peers, repeat(self._tag)))
 
@@ -179,7 +176,7 @@ class HostTransport:
     path = "host"
 
     def __init__(self, world: Group) -> None:
-        self._probe = functools.partial(world.comm.Iprobe, tag=_UNUSED_TAG)
+        self._probe = functools.partial(world.comm.Iprobe, mpi().ANY_SOURCE, _UNUSED_TAG)
         self._unposted: dict[Group, deque[Request]] = {}
         """A queue for each group, since ranks interleave their groups' requests differently."""
         self.lock = threading.RLock()
@@ -195,8 +192,9 @@ class HostTransport:
     ) -> Request:
         request = Request(self, group, route, source, target, tag)
         with self.lock:
-            self._unposted.setdefault(group, deque()).append(request)
-            self.post_ready()
+            if self._unposted or self._failure or not request.post():
+                self._unposted.setdefault(group, deque()).append(request)
+                self.post_ready()
         return request
 
     def send(self, group: Group, peer: int, array: Array, tag: int = 0) -> Request:
@@ -209,7 +207,7 @@ class HostTransport:
         """The caller holds the lock."""
         if self._failure:
             raise self._failure
-        for group, queue in list(self._unposted.items()):
+        for group, queue in list(self._unposted.items()) if self._unposted else ():
             while queue and queue[0].post():
                 queue.popleft()
             if not queue:
@@ -220,8 +218,9 @@ class HostTransport:
         return all(queue[0] is request for queue in self._unposted.values())
 
     def progress(self) -> None:
-        with self.lock:
-            self.post_ready()
+        if self._unposted or self._failure:
+            with self.lock:
+                self.post_ready()
         self._probe()
 
     def keep_moving(self, request: Request) -> None:

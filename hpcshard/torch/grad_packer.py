@@ -91,9 +91,10 @@ class GradPacker:
     def _put_neighbours(self, first: int, gradients: list[Tensor]) -> None:
         span = slice(first, first + len(gradients))
         pieces = gradients * 2
-        pieces[::2], pieces[1::2] = gradients, self._paddings[span]
+        pieces[1::2] = self._paddings[span]
         try:
-            packed = torch._C._nn.flatten_dense_tensors(pieces)
+            pieces[::2] = [g if g.ndim == 1 else g.reshape(-1) for g in gradients]
+            packed = torch.cat(pieces)
         except RuntimeError:
             packed = None
         if packed is not None and packed.dtype == pieces[-1].dtype:

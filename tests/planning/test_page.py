@@ -18,19 +18,23 @@ def blocks(language):
     return re.findall(rf"```{language}\n(.*?)```", PAGE, re.S)
 
 
+def ring_pass(local_hops, remote_hops, size=14e9):
+    """The seconds of a ring's reduce-scatter or allgather, in calls of 256 MiB."""
+    hops = local_hops + remote_hops
+    latency = size / (256 << 20) * (local_hops * 3.4e-6 + remote_hops * 9.6e-6)
+    return latency + size * hops / (hops + 1) / (200e9 if remote_hops else 300e9)
+
+
 def scale_row(ranks):
-    job, cluster = Workload(transformer(7 * 10**9), ranks), repeated(REFERENCE_NODE, ranks // 8)
-    native, flat = replace(job, reduction="native"), Grid(1, ranks, 1)
-    columns = [
-        (job, flat),
-        (replace(job, bucket_bytes=1024 << 20), flat),
-        (native, flat),
-        (native, Grid(ranks // 8, 8, 1)),
-    ]
-    times = [plan_for(one, cluster, grid).time for one, grid in columns]
-    assert f"computes for {1e3 * times[0].compute:.0f} ms" in PAGE
-    cells = [ranks, *(1e3 * time.reduce for time in times)]
-    return "| " + " | ".join(f"{cell:,.0f}" for cell in cells) + " |"
+    nodes = ranks // 8
+    job, cluster = Workload(transformer(7 * 10**9), 8 * ranks), repeated(REFERENCE_NODE, nodes)
+    jobs = job, replace(job, presum=64)
+    times = [plan_for(one, cluster, Grid(nodes, 8, 1)).time for one in jobs]
+    assert f"computes for {1e3 * times[0].compute:,.0f} ms" in PAGE
+    ring = 2 * ring_pass(ranks - nodes, nodes - 1)
+    hybrid = (8 + 1) * ring_pass(7, 0) + 2 * ring_pass(0, nodes - 1)
+    seconds = [*(time.reduce + time.gather for time in times), ring, hybrid]
+    return "| " + " | ".join(f"{cell:,.0f}" for cell in [ranks, *(1e3 * s for s in seconds)]) + " |"
 
 
 def test_the_scale_table():
