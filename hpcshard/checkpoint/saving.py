@@ -286,8 +286,9 @@ class _Arrays:
 
 def environment_of(engine: Engine) -> dict[str, str]:
     """What a run's bits depend on besides its state."""
-    # A part of one microbatch gives the bits of none.
-    presum = "" if engine.comms.presum in (None, 1) else f", presum={engine.comms.presum}"
+    # A part of one microbatch gives the bits of none, unless ranks send sums.
+    neutral = (None,) if engine.settings.sends_sums else (None, 1)
+    presum = "" if engine.comms.presum in neutral else f", presum={engine.comms.presum}"
     facts = {
         "reduction": f"{engine.settings.reduction} (stage {engine.settings.stage}{presum})",
         "hardware": engine.device.describe(),

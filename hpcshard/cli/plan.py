@@ -107,7 +107,7 @@ def _workload(args: argparse.Namespace) -> tuple[Workload, int | None]:
     workload = replace(
         workload,
         microbatches=args.microbatches or workload.microbatches,
-        presum=args.presum,
+        presum=args.presum or workload.presum,
         zero_stage=args.stage,
         reduction=args.reduction,
         schedule=args.schedule,
@@ -182,7 +182,7 @@ def _facts(
 def _recommended_presum(workload: Workload, mapping: Sequence[dict[str, Any]]) -> int | None:
     """A part for each of a stage's nodes. None if there is one node, or nothing to add in it."""
     nodes = len({place["hostname"] for place in mapping if place["pipeline"] == 0})
-    return workload.microbatches // nodes if 1 < nodes <= workload.microbatches // 2 else None
+    return -(-workload.microbatches // nodes) if 1 < nodes <= workload.microbatches // 2 else None
 
 
 def _mesh(workload: Workload, plan: MeshPlan) -> dict[str, Any]:

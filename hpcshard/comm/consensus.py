@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import atexit
 import functools
-import os
 import time
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,7 +14,7 @@ import xxhash
 
 from hpcshard.comm import communicators
 from hpcshard.comm.abort import abort_if_ending_badly
-from hpcshard.comm.runtime import mpi
+from hpcshard.comm.runtime import before_finalize, mpi
 from hpcshard.core.dtypes import HostArray
 from hpcshard.core.errors import HpcshardError, log
 
@@ -199,9 +197,8 @@ class CollectiveCheck:
 def _answered_at_exit() -> list[CollectiveCheck]:
     """The checks that this rank answers before MPI is finalized."""
     checks: list[CollectiveCheck] = []
-    pid, own = os.getpid(), mpi().COMM_SELF
 
-    def answer_until_all_have_ended(*_: object) -> None:
+    def answer_until_all_have_ended() -> None:
         abort_if_ending_badly(in_mid_round=any(check._owes_messages for check in checks))
         pending = {check: check._post(_ENDED) for check in checks if check._group.comm}
         while pending:
@@ -212,9 +209,5 @@ def _answered_at_exit() -> list[CollectiveCheck]:
                         pending[check] = check._post(_ENDED)
             time.sleep(_POLL_SECONDS)
 
-    # MPI_Finalize first deletes COMM_SELF's attributes, which covers a user's own call of it.
-    # mpi4py's call comes too late for Python code, so that atexit has to delete this one.
-    key = own.Create_keyval(delete_fn=answer_until_all_have_ended)
-    own.Set_attr(key, None)
-    atexit.register(lambda: os.getpid() != pid or mpi().Is_finalized() or own.Delete_attr(key))
+    before_finalize(answer_until_all_have_ended)
     return checks

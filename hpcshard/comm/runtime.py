@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import functools
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from hpcshard.core.errors import HpcshardError
@@ -55,6 +56,16 @@ def mpi() -> Any:
             + "; ".join([first, *attempts[-1:]])
         ) from None
     return MPI
+
+
+def before_finalize(callback: Callable[[], None]) -> None:
+    """Call this while MPI still works, whoever finalizes it. Later callbacks come first."""
+    pid, own = os.getpid(), mpi().COMM_SELF
+    # MPI_Finalize first deletes COMM_SELF's attributes, which covers a user's own call of it.
+    # mpi4py's call comes too late for Python code, so that atexit has to delete this one.
+    key = own.Create_keyval(delete_fn=lambda *_: callback())
+    own.Set_attr(key, None)
+    atexit.register(lambda: os.getpid() != pid or mpi().Is_finalized() or own.Delete_attr(key))
 
 
 def bind_gpu_before_mpi() -> None:

@@ -15,6 +15,7 @@ from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from itertools import repeat, starmap
 from typing import Any, Protocol
+from weakref import WeakSet
 
 import numpy as np
 
@@ -22,7 +23,7 @@ from hpcshard.comm import routes
 from hpcshard.comm.consensus import Group
 from hpcshard.comm.cuda_aware import agreed_awareness, late_start
 from hpcshard.comm.routes import Batch, Route
-from hpcshard.comm.runtime import mpi
+from hpcshard.comm.runtime import before_finalize, mpi
 from hpcshard.core.dtypes import Array
 from hpcshard.core.errors import log
 from hpcshard.device.interface import Device, InPlace, Transfer
@@ -224,6 +225,7 @@ class HostTransport:
         self._probe()
 
     def keep_moving(self, request: Request) -> None:
+        _threads().add(self._thread)
         self._thread.submit(self._poll, request)
 
     def _poll(self, request: Request) -> None:
@@ -294,6 +296,19 @@ def transport_for(device: Device, world: Group) -> Transport:
     if warning and world.size > 1 and world.rank == 0:
         _warn_once(warning)
     return (CudaAwareTransport if awareness.aware else StagedTransport)(world, device)
+
+
+@functools.cache
+def _threads() -> WeakSet[ThreadPoolExecutor]:
+    """The progress threads, which must be done before MPI is finalized."""
+    threads: WeakSet[ThreadPoolExecutor] = WeakSet()
+
+    def join() -> None:
+        for thread in list(threads):
+            thread.shutdown()
+
+    before_finalize(join)
+    return threads
 
 
 @functools.cache

@@ -96,6 +96,9 @@ class CpuDevice:
     def fill_absent(self, array: HostArray) -> None:
         array.view(f"u{array.itemsize}").fill(1 << (8 * array.itemsize - 1))
 
+    def fill_nan(self, array: HostArray) -> None:
+        array.view(np.uint8).fill(0xFF)
+
     def pack(
         self,
         buffer: HostArray,

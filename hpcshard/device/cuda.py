@@ -140,6 +140,9 @@ class CudaDevice:
     def fill_absent(self, array: Array) -> None:
         self.pack(array, [], [(0, array.size)])
 
+    def fill_nan(self, array: Array) -> None:
+        array.data.memset_async(0xFF, array.nbytes, self._streams.current())
+
     def pack(
         self,
         buffer: Array,

@@ -147,6 +147,9 @@ class Device(Protocol):
     def fill_absent(self, array: Array) -> None:
         """Fill with -0.0, the one term that leaves the bits of every sum as they are."""
 
+    def fill_nan(self, array: Array) -> None:
+        """Set every bit, which is a NaN in every float type."""
+
     def pack(
         self,
         buffer: Array,

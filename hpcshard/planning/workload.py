@@ -181,6 +181,7 @@ def stored_workload(index: Index, tokens: int, usual_microbatches: int) -> Workl
         ties=ties,
         frozen=tuple(name for name in index.parameters if name not in index.updates),
         moments=_moments(index),
+        presum=_presum(index),
     )
 
 
@@ -194,6 +195,11 @@ def _microbatches(index: Index) -> int | None:
     if isinstance(batch, int) and isinstance(size, int) and 0 < size <= batch:
         return -(-batch // size)
     return None
+
+
+def _presum(index: Index) -> int | None:
+    found = re.search(r"presum=([1-9]\d{0,17})", index.environment.get("reduction", ""))
+    return int(found[1]) if found else None
 
 
 def _moments(index: Index) -> int:

@@ -9,6 +9,8 @@ import numpy as np
 from hpcshard.core.dtypes import HostArray
 from hpcshard.core.grid import Grid
 
+_LONGEST_PART = 1 << 40  # Beyond any step, and small enough for arithmetic in int64.
+
 
 @dataclass(frozen=True)
 class Assignment:
@@ -25,7 +27,9 @@ class Assignment:
 
     @classmethod
     def on(cls, grid: Grid, presum: int | None) -> "Assignment":
-        return cls(grid.replicas) if presum is None else cls(grid.replicas, grid.sharding, presum)
+        if presum is None:
+            return cls(grid.replicas)
+        return cls(grid.replicas, grid.sharding, min(presum, _LONGEST_PART))
 
     @property
     def groups(self) -> int:

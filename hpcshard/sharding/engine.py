@@ -250,6 +250,8 @@ class Engine:
         updates = before.updates if skipped else before.updates + touched
         self.counters = Counters(before.step + 1, updates, scale, good_steps)
         if skipped:
+            if self._overlap and self._overlap.guards and self.last_result:
+                now += ". With overlap=True, a weight that is read too early is NaN"
             self.comms.world.warn(f"step {self.steps_taken} skipped: a gradient is not finite{now}")
         if self.last_result is None:
             self._advise_presum(totals.microbatches[-1])
@@ -297,7 +299,7 @@ class Engine:
         if self.comms.presum or self.settings.sends_sums or not 1 < nodes <= microbatches // 2:
             return
         size = sum(b.travelling * DTYPES[b.dtype].itemsize for b in self.layout.reduced_buckets)
-        sent, presum = microbatches * size * (nodes - 1) / nodes**2, microbatches // nodes
+        sent, presum = microbatches * size * (nodes - 1) / nodes**2, -(-microbatches // nodes)
         self.comms.world.warn(
             f"all {microbatches} microbatches of a step cross the network, so each of {nodes} "
             f"nodes sends {sent / MIB:,.1f} MiB of gradients. With Mesh(presum={presum}) from the "

@@ -63,6 +63,8 @@ class OverlappedGather:
     def start(self, buckets: Iterable[Bucket]) -> None:
         """As `FlatParams.all_gather`, without the wait."""
         for bucket in buckets:
+            if self.guards:  # A read that gets past them must not find plausible old values.
+                self.flat.invalidate(bucket)
             self._requests[bucket.index] = self.flat.start_all_gather(bucket, self._group)
             self._transport.keep_moving(self._requests[bucket.index])
 
@@ -117,6 +119,13 @@ class WaitingViews(Mapping[str, Array]):
 
     def __getitem__(self, key: str) -> Array:
         return self.gather.lend(self.names[key])
+
+    def __setitem__(self, key: str, value: Array) -> None:
+        self.gather.wait_for(self.names[key])
+        self.gather.flat.params[self.names[key]] = value
+
+    def __deepcopy__(self, memo: dict[int, object]) -> dict[str, Array]:
+        return {key: weight.copy() for key, weight in self.items()}
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.names)

@@ -116,6 +116,14 @@ class FlatParams:
         route = self._route(whole.size // self._layout.replicas)
         return self._transport.start(replicas, route, whole, whole, _GATHER_TAG)
 
+    def invalidate(self, bucket: Bucket) -> None:
+        """Fill the other replicas' slices with NaN, until an allgather brings them."""
+        whole = self._bytes[bucket.index]
+        width = whole.size // self._layout.replicas
+        for others in (whole[: self.slice_index * width], whole[(self.slice_index + 1) * width :]):
+            if others.size:
+                self.device.fill_nan(others)
+
     def digest(self) -> str:
         """Collective. Every rank hashes its own copy, so that copies which differ are caught."""
         mine = {}

@@ -259,6 +259,8 @@ class TorchOptimizer(Optimizer):
         for some in trained if torch.__version__ < "2.5" else [trained]:
             torch.autograd.graph.increment_version(some)
         self._buffers.share()
+        if self._module.guard:
+            self._module.guard.check_step(skipped=result.skipped)
         if result.step == 1:  # Now, rather than hours later at the first save.
             self._checks.warn_of_new_buffers()
         if not result.skipped:

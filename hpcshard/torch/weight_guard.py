@@ -3,8 +3,10 @@
 After a step each trained parameter has a subclass of Parameter, until its first use. So any torch
 function waits for it, wherever it is called. Code that is handed the memory without a torch
 function, as a C++ extension or TorchScript is, is covered by a hook before each module's forward.
+Outside the weight's module, such code finds NaN wherever the new values have yet to arrive.
 """
 
+import math
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -13,6 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._dynamo.callback import callback_handler
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils._pytree import tree_leaves
 from torch.utils.hooks import RemovableHandle
@@ -31,6 +34,8 @@ _NEED_NO_VALUES = {
     *(getattr(Tensor, name).__set__ for name in ("grad", "requires_grad")),
     *(getattr(Tensor, name) for name in _METHODS),
 }
+_MOST_FAILED_STEPS = 5
+_REMEDY = "Pass weight.contiguous() to the code that reads its memory, or do without overlap"
 _uncompiled: Callable[[Callable[..., Any]], Callable[..., Any]] = torch.compiler.disable
 
 
@@ -57,10 +62,12 @@ class WeightGuard:
         self._pending: set[int] = set()
         self._missed: set[int] = set()
         """Those that a backward pass was the first to wait for."""
+        self._follows_gather, self._failed_steps = False, 0.0
         self._hook = _uncompiled(partial(_call_weakly, weakref.WeakMethod(self._before_forward)))
         self._handles: list[RemovableHandle] = []
         weakref.finalize(self, _remove, self._handles)
         self._gather.guards.append(self._after_step)
+        _instances.add(self)
 
     def release(self, parameters: Iterable[Tensor]) -> None:
         """Wait for them, and make them plain parameters again."""
@@ -79,15 +86,25 @@ class WeightGuard:
 
     def failure(self, parameter: nn.Parameter) -> HpcshardError | None:
         """Call it for each gradient. One of a weight that nothing waited for cannot be trusted."""
-        _remove(self._handles)  # The forward pass is over. What it left out stays guarded.
         if id(parameter) not in self._pending and id(parameter) not in self._missed:
             return None
         return HpcshardError(
             f"{self._names[id(parameter)]!r} has a gradient, but neither its module nor any torch "
             "function has read it since the step, so with overlap=True it may have been read "
-            "half-gathered. Pass weight.contiguous() to the code that reads its memory, or do "
-            "without overlap. This step's gradients are discarded"
+            f"half-gathered. {_REMEDY}. This step's gradients are discarded"
         )
+
+    def check_step(self, *, skipped: bool) -> None:
+        """Raise if no step that began during a gather has had finite gradients, of several."""
+        if self._follows_gather:
+            self._failed_steps = self._failed_steps + 1 if skipped else -math.inf
+        self._follows_gather = not skipped
+        if self._failed_steps >= _MOST_FAILED_STEPS:
+            raise HpcshardError(
+                "with overlap=True, every step that began while weights were being gathered had "
+                "gradients that are not finite. TorchScript, torch.func or an extension probably "
+                f"reads a weight before its module is called. {_REMEDY}"
+            )
 
     def _after_step(self) -> None:
         self._missed.clear()
@@ -102,6 +119,8 @@ class WeightGuard:
             if id(parameter) not in unguarded:
                 parameter.__class__ = self._class
                 self._pending.add(id(parameter))
+        if _release_before_compiling not in callback_handler.start_callbacks:
+            callback_handler.register_start_callback(_release_before_compiling)
         # A hook on each module would end up in the model's copies and pickles.
         if self._modules and self._pending and not self._handles:
             self._handles.append(register_module_forward_pre_hook(self._hook))
@@ -127,14 +146,23 @@ class WeightGuard:
         return func(*args, **kwargs or {})
 
     def _before_forward(self, module: nn.Module, _: object) -> None:
-        if hasattr(module, "_orig_mod"):  # Code from torch.compile is about to run.
-            self.release_all()
+        is_script = isinstance(module, torch.jit.ScriptModule)
         if id(module) not in self._modules:
+            if is_script:  # It may be a scripted or traced copy, which shares the weights.
+                self.release_all()
             return
         # TorchScript calls no hooks, and inference has fused paths that a subclass would turn off.
-        if isinstance(module, torch.jit.ScriptModule) or not torch.is_grad_enabled():
+        if is_script or not torch.is_grad_enabled():
             self.release(module.parameters())
         self.release(self._modules[id(module)][1])
+
+
+_instances: weakref.WeakSet[WeightGuard] = weakref.WeakSet()
+
+
+def _release_before_compiling(*_: object) -> None:
+    for guard in list(_instances):
+        guard.release_all()
 
 
 def _call_weakly(method: "weakref.WeakMethod[Callable[..., None]]", *arguments: object) -> None:

@@ -69,7 +69,7 @@ def auto_mesh(
             assert found is not None
             plan = best_plan(replace(job, presum=presum), found, pipeline=stages, keep_first=True)
             chosen = plan.grid, plan.order, _record(plan, path)
-            announce(_summary(plan, len(nodes)))
+            announce(_summary(plan, presum, len(nodes)))
     return placed_mesh(members, presum, *group.broadcast(chosen))
 
 
@@ -119,8 +119,9 @@ def _record(plan: MeshPlan, path: os.PathLike[str] | None) -> dict[str, object]:
     }
 
 
-def _summary(plan: MeshPlan, nodes: int) -> str:
-    shape = ", ".join(f"{axis}={length}" for axis, length in vars(plan.grid).items())
+def _summary(plan: MeshPlan, presum: int | None, nodes: int) -> str:
+    given = {**vars(plan.grid), "presum": presum}
+    shape = ", ".join(f"{name}={value}" for name, value in given.items() if value)
     return (
         f"chose Mesh({shape}) for {counted(plan.grid.size, 'rank')} on {counted(nodes, 'node')}. "
         f"Predicted: {decimal(int(plan.memory.total))} of {decimal(int(plan.usable))} a rank, "

@@ -187,3 +187,16 @@ def test_indices_past_32_bits(ranks):
 
     # The mock would take minutes. There, without_gpu/test_compilation.py looks at the code.
     ranks(1, check, ((1 << 31) if ON_HARDWARE else 0) + 4096)
+
+
+def nan_fills(device, put, rng, dtype):
+    values = put(np.ones(3 * BLOCK, DTYPES[dtype]))
+    device.fill_nan(values[BLOCK:-BLOCK])
+    with np.errstate(invalid="ignore"):
+        assert np.isnan(to_host(values).astype(float)).sum() == BLOCK
+    yield values
+
+
+@every_dtype
+def test_fill_nan(ranks, dtype):
+    ranks(1, compare, nan_fills, dtype)

@@ -1,5 +1,6 @@
 """`overlap=True` with layers of NumPy arrays."""
 
+import copy
 from unittest import mock
 
 import numpy as np
@@ -56,6 +57,8 @@ def test_reads_between_steps(ranks, keeps_a_view):
                 pipe.step(sampler.at(step), layers.load)
                 seen += [np.sum(kept), pipe.layers["d"].params["shift"].sum()]
                 pipe.params["a.shift"] /= 2
+                pipe.layers["d"].params["shift"] *= 3
+                seen.append(copy.deepcopy(pipe.layers["a"]).params["shift"].sum())
             messages = [call.args[1] for call in log.warning.call_args_list]
             return seen, pipe.digest(), [m for m in messages if "steps wait for 'a.shift'" in m]
 
@@ -90,6 +93,13 @@ pipe.step(sampler.at(0), layers.load)
 
 def test_a_script_may_end_right_after_a_step(mpiexec):
     assert mpiexec(3, "-c", SCRIPT).stderr == ""
+
+
+def test_a_script_may_finalize_mpi_while_weights_are_under_way(mpiexec):
+    slow = "import hpcshard.comm.transport as t; t._POLL_SECONDS = 0.5"
+    last = "from mpi4py import MPI; MPI.Finalize(); print(len([*pipe.params.values()]) > 0)"
+    job = mpiexec(3, "-c", slow + SCRIPT + last)
+    assert (job.stdout.count("True"), job.stderr) == (3, "")
 
 
 def test_without_threads_it_is_turned_off_with_a_warning(mpiexec):

@@ -146,10 +146,10 @@ def test_options_reach_the_model(plan, words, part, factor):
     assert after[part] / before[part] == pytest.approx(factor, rel=1e-2)
 
 
-def saved_run(folder):
+def saved_run(folder, presum=None):
     shapes = {"embed.w": (96, 64), **{f"h.{i}.{k}": (64, 64) for i in range(4) for k in "ab"}}
     params = {name: np.ones(shape, DTYPES["bfloat16"]) for name, shape in shapes.items()}
-    mesh, rule = hs.Mesh(), hs.SGD(0.1, momentum=0.9)
+    mesh, rule = hs.Mesh(presum=presum), hs.SGD(0.1, momentum=0.9)
     opt = hs.ShardedOptimizer(params, rule, mesh, ties={"head.w": "embed.w"}, frozen="h.0.*")
     sampler = hs.Sampler(100, mesh, batch=50, microbatch=8)
     with hs.Run(folder, opt, sampler=sampler) as run:
@@ -171,6 +171,12 @@ def test_a_run_folder_gives_the_model_and_its_batch(ranks, plan, tmp_path):
     assert plan(tmp_path, "--ranks", 16, "--pipeline", 2)["best"]["idle_ranks"] == 2
 
 
+def test_a_run_folder_gives_its_presum(ranks, plan, tmp_path):
+    ranks(2, saved_run, tmp_path, 2)
+    assert plan(tmp_path)["presum"] == 2
+    assert plan(tmp_path, "--presum", 3)["presum"] == 3
+
+
 def test_presum_is_recommended_across_nodes_and_makes_each_node_a_group(capsys):
     def planned(nodes, *more):
         words = ["--params", "7e9", "--ranks", str(8 * nodes), "--microbatches", "512"]
@@ -184,4 +190,5 @@ def test_presum_is_recommended_across_nodes_and_makes_each_node_a_group(capsys):
     # A node sends 7/8 of one float32 sum and of the bfloat16 weights.
     assert 8 * summed["best"]["network_bytes"] == pytest.approx(7e9 * 6 * 7 / 8, rel=0.01)
     assert summed["best"]["step_seconds"] < plain["best"]["step_seconds"]
+    assert planned(7)["recommended_presum"] == 74  # 73 would leave an eighth part.
     assert planned(7, "--presum", "64")["best"]["idle_ranks"] == 0

@@ -219,6 +219,13 @@ def test_bad_values(ranks, given, message):
     ranks(2, attempt)
 
 
+def test_a_part_may_be_longer_than_any_step(ranks):
+    def digest(presum):
+        return trained("float32", {"data": 2, "presum": presum})
+
+    assert ranks(2, digest, 10**30) == ranks(2, digest, COUNT)
+
+
 def test_fewer_parts_than_groups_are_warned_of_with_the_value_to_use(ranks):
     def warnings(presum):
         mesh = hs.Mesh(data=2, presum=presum)

@@ -92,6 +92,26 @@ class Alternating(tm.Mlp):
         return self.net(x) if step % 2 else self.net[0](x)
 
 
+class Heads(tm.Mlp):
+    """Each microbatch runs other modules, which read their weights without a torch function."""
+
+    def __init__(self):
+        super().__init__()
+        self.heads = nn.ModuleList(Scale() for _ in range(3))
+
+    def predict(self, x, step, number):
+        return self.heads[number % 3](self.net(x))
+
+
+class Scale(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.rand(2000) / 1000)
+
+    def forward(self, x):
+        return RawScale.apply(x, self.scale)
+
+
 def trained(kind, overlap, look=lambda model: None, **options):
     """What `look` gave after each step, and the digest."""
     with late_gathers() if overlap else contextlib.nullcontext():
@@ -108,6 +128,10 @@ def trained(kind, overlap, look=lambda model: None, **options):
 )
 def test_models_keep_their_bits(ranks, kind):
     assert ranks(3, trained, kind, True) == ranks(1, trained, kind, False) * 3
+
+
+def test_a_module_may_first_run_in_a_later_microbatch(ranks):
+    assert ranks(2, trained, Heads, True) == ranks(1, trained, Heads, False) * 2
 
 
 def bits(tensors):
@@ -221,8 +245,53 @@ def test_a_raw_read_outside_the_weights_module_is_refused_on_every_rank(ranks):
     ranks(2, check)
 
 
-@pytest.mark.parametrize("first", [0, 2])
-def test_a_compiled_model_waits_in_the_step_and_keeps_its_graphs(mpiexec, first):
+def test_a_read_that_nothing_can_intercept_finds_nan_and_never_old_values(ranks):
+    def check():
+        with late_gathers():
+            model, opt = tm.sharded(overlap=True, **OPTIONS)
+            tm.sharded_step(model, opt, 0)
+            weight = model.net[2].weight
+            early = [torch.tensor(weight), torch.vmap(torch.clone)(weight)]
+            whole = torch.vmap(torch.clone)(weight.contiguous())
+            assert whole.isfinite().all()
+            for values in early:
+                assert values.isnan().any() and (values.isnan() | (values == whole)).all()
+
+    ranks(2, check)
+
+
+def test_training_on_such_reads_ends_with_the_cause(ranks):
+    class Hidden(tm.Mlp):
+        def predict(self, x, step, number):
+            return torch.vmap(torch.sum)(self.net[2].weight).mean() * self.net(x)
+
+    def check():
+        with late_gathers(), mock.patch("hpcshard.comm.consensus.log") as log:
+            model, opt = tm.sharded(Hidden, overlap=True, **OPTIONS)
+            for step in range(9):
+                tm.sharded_step(model, opt, step)
+            with tm.refused(r"every step that began while .*weight.contiguous\(\)"):
+                tm.sharded_step(model, opt, 9)
+        assert all(p.isfinite().all() for p in model.parameters())
+        return [call.args[1] for call in log.warning.call_args_list]
+
+    warnings, _ = ranks(2, check)
+    assert len(warnings) == 5 and all("read too early is NaN" in text for text in warnings)
+
+
+def test_a_traced_copy_of_the_model_waits(ranks):
+    def check():
+        with late_gathers():
+            model, opt = tm.sharded(overlap=True, **OPTIONS)
+            traced = torch.jit.trace(model.net, x := torch.ones(5, dtype=torch.float64))
+            tm.sharded_step(model, opt, 0)
+            assert torch.equal(traced(x), model.net(x))
+
+    ranks(2, check)
+
+
+@pytest.mark.parametrize(("first", "target"), [(0, "model"), (2, "lambda x: model(x)")])
+def test_a_compiled_model_waits_in_the_step_and_keeps_its_graphs(mpiexec, first, target):
     code = f"""
 import torch, hpcshard as hs, hpcshard.torch
 from support.late_messages import late_gathers
@@ -231,7 +300,8 @@ def train(overlap):
     torch.manual_seed(0)
     model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(3)))
     opt = hs.torch.shard(model, torch.optim.SGD(model.parameters()), overlap=overlap)
-    compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)
+    backend = lambda graph, _: graphs.append(graph) or graph
+    compiled = torch.compile({target}, backend=backend, fullgraph=True)
     for step in range(4):
         (compiled if step >= {first} else model)(torch.ones(64)).sum().backward()
         opt.step()
