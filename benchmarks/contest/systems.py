@@ -30,7 +30,8 @@ def hpcshard(model, dtype, adamw, count, presum=None, **options):
     from hpcshard import Mesh
     from hpcshard.torch import shard
 
-    options["mesh"] = presum and Mesh(presum=presum)
+    if presum:
+        options["mesh"] = Mesh(presum=presum)
     opt = shard(model.to(dtype), torch.optim.AdamW(model.parameters(), **adamw), **options)
 
     def step(microbatches):

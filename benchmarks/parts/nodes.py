@@ -38,7 +38,7 @@ def sections(suite):
         case = replace(Case.parse(name), is_tiny=suite.tiny)
         chosen = [contenders_for(case, each)[key] for key in systems if key not in suite.without]
         options = {"site": link().site(each), "meter": link().bytes_sent, "burst": 3}
-        return run_heat(suite.pool, case, chosen, suite.rounds(4), warmups=0, **options)
+        return run_heat(suite.pool, case, chosen, suite.rounds(3), warmups=0, **options)
 
     with contextlib.ExitStack() as stack:
         link = functools.cache(lambda: stack.enter_context(linked_namespaces()))

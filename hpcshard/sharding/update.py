@@ -43,7 +43,7 @@ class Updater:
             (bucket, np.array([s.tensor for s in bucket.segments]), self._operands(bucket, shard))
             for bucket in layout.updated_buckets
         ]
-        self._gather = overlap.start if overlap else self._params.all_gather
+        self._overlap = overlap
         if overlap:  # As the forward pass needs them.
             self._work.sort(key=lambda item: (item[0].chunk, item[1].min()))
 
@@ -73,8 +73,9 @@ class Updater:
         everything = touched.all()
         work = ((b, ops) for b, held, ops in self._work if everything or touched[held].any())
         apply = self._in_place if device is self._params.device else self._on_host
+        gather = self._overlap.start if self._overlap else self._params.all_gather
         with self._clock.gather:
-            self._gather(apply(work, update))
+            gather(apply(work, update))
 
     def _in_place(self, work: _Work, update: Callable[[Operands], None]) -> Iterator[Bucket]:
         for bucket, operands in work:

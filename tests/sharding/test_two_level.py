@@ -92,7 +92,7 @@ def on_every_shape(presum, first):
 @pytest.mark.parametrize("presum", [2, 3, 20])
 def test_every_shape_gives_the_bits_of_a_serial_two_level_sum(ranks, presum, first):
     expected = serial(presum)
-    assert expected != serial(1)
+    assert (expected == serial(1)) == (presum >= COUNT)  # One part is one sum in order.
     for found in ranks(8, on_every_shape, presum, first, timeout=280):
         assert found and [shape for shape, bits in found.items() if bits != expected] == []
 

@@ -23,6 +23,17 @@ from support.late_messages import late_gathers
 OPTIONS = {"comm_buffer_mb": 0.01}
 
 
+@pytest.fixture(scope="module", autouse=True)
+def nothing_compiled(ranks):
+    """After another file's torch.compile on these ranks, every step would wait."""
+
+    def forget():
+        torch._dynamo.reset()
+        torch._dynamo.utils.counters.clear()
+
+    ranks(3, forget)
+
+
 def raw_sum(tensor):
     """As a C++ extension reads, without any torch function."""
     with torch._C.DisableTorchFunctionSubclass():
