@@ -51,6 +51,7 @@ def parse(argv=None):
     add("--length", 128, "tokens in a sample", type=positive)
     add("--batch", 16, "samples in a step, over all ranks", type=positive)
     add("--microbatch", 2, "samples in a forward pass", type=positive)
+    add("--presum", None, "microbatches that a node adds up by itself", type=positive, metavar="K")
     add("--held-out", 16, "samples at the end of the text that are not trained on", type=positive)
     add("--lr", 5e-5, "the learning rate after the warm-up", type=float)
     add("--warmup", 10, "steps over which it rises", type=positive)
@@ -115,7 +116,7 @@ def evaluate(model, rows, mesh):
 
 
 def main(args):
-    mesh = hs.Mesh(device=args.device)
+    mesh = hs.Mesh(device=args.device, presum=args.presum)
     if args.device == "cuda":  # Attention's backward pass, for one, would add in any order.
         torch.use_deterministic_algorithms(True)
     say = print if mesh.rank == 0 else lambda *_, **__: None
