@@ -23,8 +23,9 @@ endif
 demo: $(VENV)/installed $(MPI_WHEEL)
 	$(VENV)/bin/python examples/demo.py
 
+# Two files at a time, since many tests mostly wait: for Slurm, a signal or a timeout.
 test: $(VENV)/installed-dev $(MPI_WHEEL)
-	$(VENV)/bin/python -m pytest $(ARGS)
+	$(VENV)/bin/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 # For the tests on the mock GPU, which are skipped without it. Only conda-forge has such a build.
 cuda-mpi: $(VENV)/cuda-mpi/bin/mpiexec
