@@ -99,7 +99,7 @@ def test_a_relaunch_on_another_node_need_not_wait(
 
 
 @pytest.mark.parametrize(
-    "record", ["", "\0" * 99, "[1]", json.dumps({"time": time.time() + 1e9, "pid": "../1"})]
+    "record", ["", "\0" * 99, "[1]", json.dumps({"time": 1e10, "pid": "../1"})]
 )
 def test_a_torn_claim_or_one_from_the_future_goes_stale(tmp_path, monkeypatch, record):
     monkeypatch.setattr(lease, "STALE_SECONDS", 0.05)
