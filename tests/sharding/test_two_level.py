@@ -1,5 +1,7 @@
 """`presum`: the bits of a serial two-level sum, on every mesh."""
 
+import functools
+import itertools
 import math
 import random
 from collections import Counter
@@ -11,6 +13,7 @@ import pytest
 import hpcshard as hs
 from hpcshard.comm.transport import HostTransport
 from support import layers, problem, two_nodes
+from support.late_messages import late_gathers
 
 TIES = {"head": "embed"}
 COUNT, STEPS = 11, 3
@@ -52,7 +55,7 @@ def trained(dtype, mesh, options=()):
     return train(opt, mesh)
 
 
-def serial(presum):
+def serial(presum, weight_of=weight_of):
     """Momentum SGD in NumPy alone. Its rate and momentum are powers of two."""
     params, velocity = problem.initial("float32"), {}
     for step in range(STEPS):
@@ -94,6 +97,56 @@ def test_every_shape_gives_the_bits_of_a_serial_two_level_sum(ranks, presum, fir
     expected = serial(presum)
     assert (expected == serial(1)) == (presum >= COUNT)  # One part is one sum in order.
     for found in ranks(8, on_every_shape, presum, first, timeout=280):
+        assert found and [shape for shape, bits in found.items() if bits != expected] == []
+
+
+class OneTensor:
+    """A layer with one of the problem's tensors. Its activation is the step and the number."""
+
+    def __init__(self, name, rng):
+        self.name, self.others = name, problem.initial()
+        self.params = {"w": self.others[name].copy()}
+
+    def forward(self, x, context):
+        return x, (self.params["w"].copy(), *map(int, x))  # A copy, so that a stale weight shows.
+
+    def backward(self, saved, dy):
+        weight, step, number = saved
+        grads = gradients(self.others | {self.name: weight}, step, number)
+        return dy, {"w": grads[self.name]} if self.name in grads else {}
+
+
+def pipelined_weights(mesh, overlap):
+    """This stage's, after steps of microbatches of 3 samples and a last one of 2."""
+    model = [functools.partial(OneTensor, name) for name in problem.SHAPES]
+    rule, batch = hs.SGD(lr=0.25, momentum=0.5), 3 * COUNT - 1
+    pipe = hs.Pipeline(model, lambda y, *_: (0.0, y), mesh, rule=rule, overlap=overlap)
+    sampler = hs.Sampler(batch, mesh, batch=batch, microbatch=3)
+    for step in range(STEPS):
+        pipe.step(sampler.at(step), lambda mb, step=step: (np.float32([step, mb.number]), None))
+    return {layer.name: layer.params["w"].tobytes() for layer in pipe.layers.values()}
+
+
+def on_every_pipeline_shape(presum, first):
+    """As `on_every_shape`, with every number of stages too, and with and without overlap."""
+    from mpi4py import MPI
+
+    comm, found = MPI.COMM_WORLD.Split(MPI.COMM_WORLD.rank < first), {}
+    for stages, data in itertools.product(range(1, comm.size + 1), repeat=2):
+        if comm.size % (stages * data) == 0:
+            mesh = hs.Mesh(pipeline=stages, data=data, comm=comm, presum=presum)
+            for overlap in (False, True):
+                with late_gathers():
+                    shares = comm.allgather(pipelined_weights(mesh, overlap))
+                found[stages, data, overlap] = {item for one in shares for item in one.items()}
+    comm.Free()
+    return found
+
+
+@pytest.mark.parametrize("first", [8, 7, 6, 5, 4])
+def test_every_pipeline_shape_gives_those_bits_with_and_without_overlap(ranks, first):
+    expected = set(serial(3, lambda _, number: 3 if number < COUNT - 1 else 2).items())
+    for found in ranks(8, on_every_pipeline_shape, 3, first, timeout=280):
         assert found and [shape for shape, bits in found.items() if bits != expected] == []
 
 
