@@ -11,9 +11,9 @@ import json
 
 from rich.filesize import decimal
 
+from hpcshard.checkpoint.export import export
 from hpcshard.checkpoint.files import path_of
 from hpcshard.checkpoint.reader import newest_at
-from hpcshard.checkpoint.weights import export
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -142,7 +142,7 @@ import contextlib, json, shutil, subprocess, sys
 from pathlib import Path
 import numpy as np
 import hpcshard as hs
-from hpcshard.checkpoint.weights import export
+from hpcshard.checkpoint.export import export
 from hpcshard.checkpoint.reader import newest_at
 from support.checkpoints import error_of
 
