@@ -69,10 +69,9 @@ class RunFolder:
     def save(self, extra: Mapping[str, Any], *, wait: bool = False) -> None:
         """Waits for the save before it, so that saves never pile up."""
         assert self._saver is not None, "the run folder is not open"
-        self._finish_pending()
+        self.finish_pending()
         self._started_at, step = time.monotonic(), self._engine.steps_taken
-        with self._world.failing_together():
-            self._confirm_lease()
+        self.confirm_lease()
         in_background = self._asynchronous and not wait
         path = folders.step_folder(self._path, step)
         save = self._saver.capture(path, extra, snapshot=in_background)
@@ -96,14 +95,26 @@ class RunFolder:
         if flags is None:
             flags = functools.reduce(operator.or_, self._world.allgather(self.flags()))
         if self._pending and self._pending.is_over(flags):
-            self._finish_pending()
+            self.finish_pending()
         if flags & _LEASE_LOST:
-            with self._world.failing_together():
-                self._confirm_lease()
+            self.confirm_lease()
+
+    def confirm_lease(self) -> None:
+        with self._world.failing_together():
+            self._confirm_lease()
+
+    def finish_pending(self) -> None:
+        """Wait for the commit of a background save, if one is under way."""
+        pending, self._pending = self._pending, None
+        if pending:
+            step, self.saved_step = self.saved_step, self._committed_step
+            pending.finish()
+            self.saved_step = self._committed_step = step
+            self.save_seconds = pending.ended_at - self._started_at
 
     def close(self) -> None:
         try:
-            self._finish_pending()
+            self.finish_pending()
         finally:
             self.abandon()
         self._world.barrier()  # No rank returns while the folder is still leased.
@@ -172,14 +183,6 @@ class RunFolder:
         if not resumed.is_symlink():
             with explained("clean", resumed):
                 folders.remove_strays(resumed)
-
-    def _finish_pending(self) -> None:
-        pending, self._pending = self._pending, None
-        if pending:
-            step, self.saved_step = self.saved_step, self._committed_step
-            pending.finish()
-            self.saved_step = self._committed_step = step
-            self.save_seconds = pending.ended_at - self._started_at
 
     def _commit(self, save: Save) -> None:
         """Runs in the background too, so it uses no MPI."""

@@ -22,7 +22,7 @@ from hpcshard.core.errors import PlannedExit
 from hpcshard.core.exit_hook import on_uncaught_exit
 from hpcshard.device.binding import gpu_fault
 
-_INTERRUPTED = 130
+INTERRUPTED = 130
 _FORWARDING_SECONDS = 0.2  # Launchers drop the output that is still in transit at an abort.
 _CONNECTING_SECONDS = 2.0
 _EARLY_FROM, _EARLY_UNTIL = 0.1, 0.5  # Not from 0, since the launcher's clock may lag a little.
@@ -39,7 +39,7 @@ def abort_job_on_failure() -> None:
     ) -> None:
         report = functools.partial(print_exception, kind, error, trace)
         if os.getpid() == pid:
-            _end_job(_INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1, report)
+            _end_job(INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1, report)
         report()
 
     def on_exit(error: SystemExit, code: object) -> None:
@@ -63,11 +63,11 @@ def abort_if_ending_badly(*, in_mid_round: bool) -> None:
     abort_job(1, functools.partial(print, why, file=sys.stderr))
 
 
-def abort_job(status: int, report: Callable[[], None]) -> None:
-    """Call `report`, then end every rank. Does not return."""
+def abort_job(status: int, report: Callable[[], None], *, in_turn: bool = True) -> None:
+    """Call `report`, then end every rank. Does not return. `in_turn` lets lower ranks go first."""
     world = mpi().COMM_WORLD
     try:
-        _report_in_turn(world.rank, world.size, report)
+        _report(world.rank, world.size, report, in_turn=in_turn)
         _wait_until_early_in_a_second()
     finally:
         world.Abort(status)
@@ -91,7 +91,7 @@ def _end_job(status: int, report: Callable[[], None]) -> None:
     elif place := _place_before_init():
         # MPICH's launcher waits on when a task exits before MPI_Init, unless a signal killed it.
         try:
-            _report_in_turn(*place, report)
+            _report(*place, report, in_turn=True)
         finally:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             signal.raise_signal(signal.SIGTERM)
@@ -110,11 +110,11 @@ def _place_before_init() -> tuple[int, int] | None:
     return None
 
 
-def _report_in_turn(rank: int, size: int, report: Callable[[], None]) -> None:
+def _report(rank: int, size: int, report: Callable[[], None], *, in_turn: bool) -> None:
     sys.stderr = sys.__stderr__  # torch.distributed's hook captures it, to print too late.
     with contextlib.suppress(OSError, ValueError):
         sys.stdout.flush()
-    time.sleep(_turn_seconds(rank))
+    time.sleep(_turn_seconds(rank) * in_turn)
     host = os.uname().nodename
     print(f"hpcshard: rank {rank} of {size} on {host} ends the job:", file=sys.stderr)
     report()

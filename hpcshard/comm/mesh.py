@@ -24,6 +24,7 @@ from hpcshard.comm.runtime import (
     launched_local_rank,
     mpi,
 )
+from hpcshard.comm.signals import keeping_usr1
 from hpcshard.core.checks import one_of, whole_number
 from hpcshard.core.errors import HpcshardError
 from hpcshard.core.grid import Grid
@@ -51,6 +52,8 @@ def assemble(comm: Intracomm | None, device: str | None) -> Members:
     """Collective."""
     if device == "cuda":
         bind_gpu_before_mpi()
+    with keeping_usr1():
+        mpi()
     if mpi().COMM_WORLD.size > 1:
         abort_job_on_failure()
     comm = _checked(comm)

@@ -6,10 +6,12 @@ SystemExit` and could not tell whether the exit is caught later.
 
 import ctypes
 import gc
+import signal
 import sys
 import threading
+import traceback
 from collections.abc import Callable
-from types import ModuleType, TracebackType
+from types import FrameType, ModuleType, TracebackType
 from typing import NoReturn
 
 Hook = Callable[[SystemExit, object], None]
@@ -35,6 +37,23 @@ def on_uncaught_exit(hook: Hook) -> None:
     else:
         _watch_reads_of_code(hook)
         _make_exit_raise_an_instance()
+
+
+def is_orderly(exit: SystemExit) -> bool:
+    """Whether the script chose to exit here, with success.
+
+    A signal handler runs between any two lines, and a callback in the midst of hpcshard's work.
+    """
+    handlers = [getattr(signal.getsignal(n), "__code__", None) for n in signal.valid_signals()]
+    return exit.code in (None, 0) and not any(
+        frame.f_code in handlers or _is_at_work(frame)
+        for frame, _ in traceback.walk_tb(exit.__traceback__)
+    )
+
+
+def _is_at_work(frame: FrameType) -> bool:
+    module = str(frame.f_globals.get("__name__"))
+    return module.startswith("hpcshard.") and module != __name__
 
 
 def _watch_reads_of_code(hook: Hook) -> None:

@@ -304,6 +304,9 @@ class Attempt:
         ):
             say(f"the job has not exited within --grace {self._grace:g} s. Ending it")
             self._end(HUNG)
+        elif delay > self._grace and self._was_asked and (final := self._signals.final):
+            say(f"{final.name}: the run has finished, but not the script. Ending the job")
+            self._end(128 + final)
 
     def _end(self, exit_status: int) -> None:
         self._forced_status = exit_status  # A launcher that is told to end may well exit with 0.

@@ -1,72 +1,38 @@
 """Decides, alike on all ranks, when a run must stop: on a signal, a request or the deadline."""
 
-import atexit
 import contextlib
 import os
 import signal
 import threading
 import time
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
 from hpcshard.checkpoint.run_folder import FLAG_BITS, RunFolder
 from hpcshard.comm.consensus import Group
 from hpcshard.comm.process_groups import ProcessGroups
+from hpcshard.comm.signals import StopSignals
 from hpcshard.core.checks import positive
 from hpcshard.core.clock import PHASES
-from hpcshard.core.errors import HpcshardError, log
+from hpcshard.core.errors import HpcshardError
 from hpcshard.core.records import HANG_TIMEOUT_VARIABLE, ResizeRequest
 from hpcshard.launch.placement import checked_request, describe_request
 from hpcshard.launch.schedulers.base import Scheduler, SchedulerError
 from hpcshard.training.status import Ending, RunStatus
 from hpcshard.training.watchdog import Watchdog
 
-_UNUSABLE = {"SIGKILL", "SIGSTOP", "SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGCHLD"}
 _REFRESH_SECONDS = 300.0  # A time limit can be changed while the job runs.
 _EXIT_SECONDS = 5.0  # For the ranks to exit and the job to requeue itself.
 _SAFETY_FACTOR = 2.0  # The last save may have to wait for one that is under way.
 _UNMEASURED_SAVE_SHARE = 0.1
 _UNMEASURED_SAVE_SECONDS = 300.0
 
-WANTS_VOTE, SAVE_IS_OLD = 1 << FLAG_BITS, 2 << FLAG_BITS  # Above the run folder's flags.
+# Above the run folder's flags.
+WANTS_VOTE, SAVE_IS_OLD, IS_INTERRUPTED, OPENS_LOOP, CLOSES_RUN = (
+    1 << FLAG_BITS + bit for bit in range(5)
+)
 _LONG_WAIT_SECONDS = 0.5
-
-
-class StopSignals:
-    """Notes the signals that ask a run to stop. The handlers only set a flag."""
-
-    def __init__(self, names: Sequence[int | str]) -> None:
-        if isinstance(names, str) or not isinstance(names, Iterable):
-            raise HpcshardError(f"stop_signals must be a list such as ['USR1'], not {names!r}")
-        self._numbers = {_signal_named(name) for name in names}
-        self._previous: dict[signal.Signals, Any] = {}
-        self.received = 0
-        """The number of the first signal to arrive."""
-
-    def listen(self) -> None:
-        self.received = 0
-        if self._numbers and threading.current_thread() is not threading.main_thread():
-            log.warning("hpcshard: a Run outside the main thread cannot save on a signal")
-            return
-        for number in self._numbers:
-            self._previous[number] = signal.signal(number, self._note)
-            signal.siginterrupt(number, False)  # Not all C libraries retry an interrupted call.
-
-    def restore(self) -> None:
-        while self._previous:
-            number, handler = self._previous.popitem()
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
-
-    def ignore_until_exit(self) -> None:
-        """Keep the handlers, so that a repeated signal cannot kill a rank on its way out."""
-        # Python removes its handlers before MPI is finalized, but leaves SIG_IGN in place.
-        while self._previous:
-            atexit.register(signal.signal, self._previous.popitem()[0], signal.SIG_IGN)
-
-    def _note(self, number: int, _: object) -> None:
-        self.received = self.received or number
 
 
 class Deadline:
@@ -188,6 +154,16 @@ class JobControl:
         request = world.broadcast(own, world.first_rank_with(own is not None) or 0)
         return world.broadcast(self._judge(request, step) if world.rank == 0 else None)
 
+    def pass_stop_on(self) -> None:
+        """At a run's end: say so if a stop signal came too late for it. Collective."""
+        number = self._signals.received
+        if (rank := self._world.first_rank_with(bool(number))) is not None:
+            name = signal.Signals(self._world.broadcast(number, rank)).name
+            self._world.warn(
+                f"{name} came when the run had no step left. It is saved, and the script goes on. "
+                "Its next Run, if it has one, stops before its first step"
+            )
+
     def _judge(self, request: ResizeRequest | HpcshardError, step: int) -> Ending | None:
         try:
             if isinstance(request, HpcshardError):
@@ -212,23 +188,3 @@ def checked_hang_timeout(seconds: float | None) -> float | None:
         return positive(HANG_TIMEOUT_VARIABLE, float(text))
     except ValueError:
         raise HpcshardError(f"{HANG_TIMEOUT_VARIABLE} must be seconds, not {text!r}") from None
-
-
-def _signal_named(name: object) -> signal.Signals:
-    for known, number in signal.Signals.__members__.items():
-        spelled = isinstance(name, str) and name.upper() in (known, known.removeprefix("SIG"))
-        numbered = isinstance(name, int) and not isinstance(name, bool) and name == number
-        if (spelled or numbered) and number.name not in _UNUSABLE:
-            return number
-    raise HpcshardError(
-        f"stop_signals must name signals that a run can catch, such as 'USR1', not {name!r}"
-    )
-
-
-def _let_forked_child_be_terminated() -> None:
-    """multiprocessing ends its workers with TERM, and waits for ever for one that survives it."""
-    if isinstance(getattr(signal.getsignal(signal.SIGTERM), "__self__", None), StopSignals):
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-
-os.register_at_fork(after_in_child=_let_forked_child_be_terminated)

@@ -1,36 +1,36 @@
 """The training loop's frame: it resumes, counts steps, saves, logs and stops when told to."""
 
-import json
 import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from types import TracebackType
 from typing import Any
 
-import numpy as np
-import xxhash
-
-from hpcshard.checkpoint.api import agreed_path, save
+from hpcshard.checkpoint.api import agreed_path
 from hpcshard.checkpoint.lease import BatchJob
 from hpcshard.checkpoint.run_folder import RunFolder
-from hpcshard.checkpoint.values import encode
+from hpcshard.comm.signals import StopSignals
 from hpcshard.core.checks import counted, positive, whole_number
-from hpcshard.core.dtypes import HostArray
-from hpcshard.core.errors import HpcshardError, PlannedExit
+from hpcshard.core.clock import PHASES
+from hpcshard.core.errors import HpcshardError, PlannedExit, log
+from hpcshard.core.exit_hook import is_orderly
 from hpcshard.core.records import STOPPED_EARLY
 from hpcshard.launch.schedulers import current_scheduler
-from hpcshard.sharding.engine import Engine, Trainable, engine_of
-from hpcshard.sharding.state import WEIGHT
+from hpcshard.sharding.engine import Trainable, engine_of
 from hpcshard.training.control import (
+    CLOSES_RUN,
+    IS_INTERRUPTED,
+    OPENS_LOOP,
     SAVE_IS_OLD,
     WANTS_VOTE,
     JobControl,
-    StopSignals,
     checked_hang_timeout,
     exchange_step,
 )
 from hpcshard.training.logger import RunLogger
 from hpcshard.training.sampler import Sampler, settings_of
+from hpcshard.training.saves import RunSaver
 from hpcshard.training.status import Ending, RunStatus
 from hpcshard.training.trace import traced_steps
 
@@ -40,8 +40,9 @@ _NEXT_STEP, _WAY_OUT = "the run's next step", "the way out of the run's loop"
 class Run:
     """A folder of checkpoints and metrics, used in a `with` block on every rank.
 
-    Entering it resumes from the newest good checkpoint. The end of the loop or a `break` saves. An
-    exception never does. A stop signal or the allocation's deadline saves and exits with 75.
+    Entering it resumes from the newest good checkpoint. The end of the loop, a `break` or
+    `sys.exit(0)` saves. An exception never does. A stop signal or the allocation's deadline saves
+    and exits with 75. Ctrl-C waits for the step's end, saves, and raises KeyboardInterrupt.
 
     Args:
         dir: The run's folder, on a file system that all ranks share. It is made if need be.
@@ -111,6 +112,7 @@ class Run:
         self._resources: ExitStack | None = None
         self._begun: int | None = None
         """The step that the loop's body is taking."""
+        self._loops = 0
 
     def __enter__(self) -> "Run":
         if self._resources is not None:
@@ -118,7 +120,7 @@ class Run:
         engine, world = self._engine, self._world
         with ExitStack() as resources:
             resources.callback(self._signals.restore)
-            self._signals.listen()
+            self._signals.listen(speaks=world.rank == 0)
             threads = resources.enter_context(ExitStack())  # The watchdog outlasts the files.
             self._clock.lap()  # The logger times the resume from here.
             restored = self._folder.open()
@@ -137,19 +139,24 @@ class Run:
             )
             self._control = JobControl(world, status, self._signals, self._scheduler)
             threads.callback(self._control.close)
-            self._note_saved(self._checked_extra_hash(), hash_weights=True)
+            self._saver = RunSaver(self._dir, self._opt, self._folder, self._logger, self.extra)
+            self._has_stopped = False
             self._resources = resources.pop_all()
         verb = "starting" if restored is None else "resuming"
         self._logger.say(f"{verb} {self._dir} at step {step} on {counted(world.size, 'rank')}")
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
         assert self._resources is not None
         with self._resources:
-            self._resources = None
-            if kind is None:
-                self._leave_loop()
-                self._finish(Ending("finished", self._engine.steps_taken))
+            self._resources, self._signals.is_holding = None, True
+            if error is None or (isinstance(error, SystemExit) and self._saves_on(error)):
+                self._close(is_stop=isinstance(error, PlannedExit))
 
     def steps(self, total: int) -> Iterator[int]:
         """Yield the steps from where the run stands. Each needs one `opt.step()`. Collective.
@@ -158,12 +165,20 @@ class Run:
             total: The number of steps that the run has taken, over all launches, at the loop's end.
         """
         self._require_open()
-        self._leave_loop()  # An earlier loop may have ended in a break.
-        self._engine.comms.check_same_collective("run.steps()")
-        with self._world.failing_together():
-            total = whole_number("the number of steps", total, minimum=0)
-        self._world.require_same("run.steps()", {"the number of steps": total})
-        return self._steps(total)
+        self._loops += 1
+        self._signals.is_holding = True
+        try:
+            flags = self._leave_loop(OPENS_LOOP)  # An earlier loop may have ended in a break.
+            if flags & IS_INTERRUPTED and flags & CLOSES_RUN:
+                self._signals.interrupt()  # Ranks that were between loops have taken it already.
+            self._engine.comms.check_same_collective("run.steps()")
+            with self._world.failing_together():
+                total = whole_number("the number of steps", total, minimum=0)
+            self._world.require_same("run.steps()", {"the number of steps": total})
+        except BaseException:
+            self._signals.is_holding = False
+            raise
+        return self._holding_ctrl_c(self._steps(total), self._loops)
 
     def log(self, **values: Any) -> None:
         """Add values to the metrics of the current step, or else of the last. Rank 0's are kept.
@@ -187,10 +202,18 @@ class Run:
         self._require_open()
         self._control.request_resize(ranks)
 
+    def _holding_ctrl_c(self, steps: Iterator[int], loop: int) -> Iterator[int]:
+        try:
+            yield from steps
+            self._signals.release()
+        finally:
+            if loop == self._loops:  # An abandoned loop may be collected during a later one.
+                self._signals.is_holding = False
+
     def _steps(self, total: int) -> Iterator[int]:
         engine, must_vote = self._engine, True
         self._require_no_rollback(self._reached)
-        if engine.steps_taken == 0:
+        if (first := engine.steps_taken) == 0:
             engine.digest()  # Raises if only some ranks initialized the weights.
         self._logger.begin_loop(total)
         self._met_at = self._clock.now()
@@ -199,15 +222,32 @@ class Run:
             with self._clock.reduce:
                 ending = self._control.vote(step, self._folder) if must_vote else None
             self._control.note_progress(step)
+            # Later in the loop, a save of this step was made after the script's last line.
+            edits_possible = step == first
             if ending:
-                self._finish(ending)
+                self._finish(ending, edits_possible=edits_possible)
                 raise PlannedExit(STOPPED_EARLY)
+            if must_vote:
+                self._serve_ctrl_c(edits_possible=edits_possible)
             self._begun = step
             self._logger.begin_step()
             yield step
             must_vote = self._after_step(total)
         self._logger.end_loop()
         self._save_changes()  # Now, since whatever follows the loop may take long, or fail.
+        self._serve_ctrl_c(edits_possible=False)
+
+    def _serve_ctrl_c(self, *, edits_possible: bool) -> None:
+        """If any rank holds one: save, and raise it on all."""
+        if self._has_ctrl_c():
+            self._logger.end_loop()
+            self._save_changes(edits_possible=edits_possible)
+            self._logger.say(f"saved step {self._engine.steps_taken} on Ctrl-C")
+            self._signals.interrupt()
+
+    def _has_ctrl_c(self) -> bool:
+        with self._clock.reduce:
+            return self._world.first_rank_with(self._signals.is_interrupted) is not None
 
     def _after_step(self, total: int) -> bool:
         """Log the step and save if that is due. Returns whether the ranks must vote on a stop.
@@ -225,29 +265,34 @@ class Run:
             return True
         with self._clock.reduce:
             flags = self._folder.flags()
-            if self._control.wants_vote(step, self._folder):
+            if self._control.wants_vote(step, self._folder) or self._signals.is_interrupted:
                 flags |= WANTS_VOTE
         minutes = self._save_minutes if self._world.rank == 0 else None  # One clock decides.
-        if minutes and time.monotonic() - self._saved_at >= 60 * minutes:
+        if minutes and time.monotonic() - self._saver.saved_at >= 60 * minutes:
             flags |= SAVE_IS_OLD
         flags = self._log_step(_NEXT_STEP, flags)
         with self._clock.reduce:
             self._folder.poll(flags)
-            if is_first:  # Now, and not first at a save that is hours away.
-                self._checked_extra_hash()
+            if is_first:
+                self._saver.check(self.extra)
         is_due = flags & SAVE_IS_OLD or (self._save_every and step % self._save_every == 0)
-        if is_due and step < total:
-            self._save(wait=False)
+        if is_due and step < total and self._folder.saved_step != step:
+            self._saver.save(self.extra, wait=False)
         return bool(flags & WANTS_VOTE or is_due or is_first)  # A stop may have come meanwhile.
 
-    def _leave_loop(self) -> None:
+    def _leave_loop(self, purpose: int) -> int:
+        """Returns the OR of all ranks' `purpose`, with IS_INTERRUPTED if one holds a Ctrl-C."""
         has_stepped = self._check_step(leaving=True)
         with self._clock.reduce:
             self._engine.comms.check_same_collective(_WAY_OUT)
+            # Only now, since a Ctrl-C may come during that wait.
+            flags = purpose | IS_INTERRUPTED * self._signals.is_interrupted
+            _, flags = exchange_step(self._engine.comms, _WAY_OUT, [0] * len(PHASES), flags)
         if has_stepped:
             self._log_step(_WAY_OUT, 0)
         self._logger.flush(max(self._engine.steps_taken, self._reached))
         self._logger.end_loop()
+        return flags
 
     def _log_step(self, call: str, flags: int) -> int:
         """Returns the OR of all ranks' `flags`."""
@@ -285,56 +330,48 @@ class Run:
             )
         return True
 
-    def _save(self, *, wait: bool) -> None:
-        with self._clock.checkpoint:
-            self._logger.sync()
-            extra_hash = self._checked_extra_hash()
-            self._folder.save(self.extra, wait=wait)
-            # Hashing the weights would lengthen the pause that a background save is there to avoid.
-            self._note_saved(extra_hash, hash_weights=wait)
-
-    def _note_saved(self, extra_hash: bytes, *, hash_weights: bool) -> None:
-        """Weights that were not hashed count as edited."""
-        self._saved_hashes = extra_hash, _weights_hash(self._engine) if hash_weights else None
-        self._saved_at = time.monotonic()
-
     def _save_changes(self, *, edits_possible: bool = True) -> None:
-        """Save if the run holds anything that its last save does not: steps, or a user's edits."""
+        if self._engine.steps_taken >= self._reached:  # Or an older one was loaded, to evaluate it.
+            self._saver.save_changes(self.extra, edits_possible=edits_possible)
+
+    def _saves_on(self, exit: SystemExit) -> bool:
+        """Whether an exit from the block counts as its end. If not, and work is lost, say so."""
+        if self._has_stopped:
+            return False
+        if isinstance(exit, PlannedExit) or is_orderly(exit):  # The former is another run's stop.
+            return True
+        log.warning(
+            "hpcshard: rank %d leaves %s unsaved at step %d, by sys.exit(%r). Only an exit with 0 "
+            "saves, and none from a signal handler or a callback: use stop_signals, or break",
+            *(self._world.job_rank, self._dir, self._engine.steps_taken, exit.code),
+        )
+        return False
+
+    def _close(self, *, is_stop: bool) -> None:
+        late_ctrl_c = IS_INTERRUPTED | OPENS_LOOP
+        while self._leave_loop(CLOSES_RUN) & late_ctrl_c == late_ctrl_c:
+            pass  # Ranks that were waiting for the next loop raise it now, and then come here.
         step = self._engine.steps_taken
-        if step < self._reached:  # An older checkpoint was loaded, to evaluate it.
+        if is_stop:
+            self._finish(Ending("stopped", step, "another run of the script stopped"))
             return
-        with self._clock.checkpoint:
-            if self._folder.saved_step != step or (edits_possible and self._was_edited()):
-                self._save(wait=True)
+        self._finish(Ending("finished", step))
+        self._control.pass_stop_on()
+        if self._has_ctrl_c():
+            self._signals.interrupt()
 
-    def _was_edited(self) -> bool:
-        hashes = self._checked_extra_hash(), _weights_hash(self._engine)
-        return self._world.first_rank_with(hashes != self._saved_hashes) is not None
-
-    def _checked_extra_hash(self) -> bytes:
-        """If `extra` cannot be saved, this saves the training so far without it, and raises."""
-        try:
-            with self._world.failing_together():
-                return _extra_hash(self.extra if self._world.rank == 0 else {})
-        except HpcshardError as error:
-            if self._engine.steps_taken in (0, self._folder.saved_step):
-                raise
-            rescue = self._dir / f"without-extra-{self._engine.steps_taken}"
-            save(rescue, self._opt)
-            raise HpcshardError(f"{error}. All but run.extra was saved in {rescue}") from None
-
-    def _finish(self, ending: Ending) -> None:
-        is_early = ending.state == "stopped"
+    def _finish(self, ending: Ending, *, edits_possible: bool = True) -> None:
         self._logger.end_loop()
-        self._save_changes(edits_possible=not is_early)
+        self._save_changes(edits_possible=edits_possible)
         with self._clock.checkpoint:
             self._folder.close()
         self._control.note_progress(ending.step)
         self._logger.note_slowest()
         self._status.end(ending)
-        if is_early:
+        if ending.state == "stopped":
             self._logger.say(f"saved step {ending.step} and stopped: {ending.reason}")
-            self._signals.ignore_until_exit()
+            self._signals.note_served()
+            self._has_stopped = True
         self._world.barrier()  # Once a rank has exited, the launcher may kill rank 0.
 
     def _require_no_rollback(self, reached: int) -> None:
@@ -348,22 +385,3 @@ class Run:
     def _require_open(self) -> None:
         if self._resources is None:
             raise HpcshardError("use the run inside its block: `with hpcshard.Run(...) as run:`")
-
-
-def _extra_hash(extra: Any) -> bytes:
-    """Raises if a run could not save and restore `extra`."""
-
-    def describe(array: HostArray) -> str:
-        return f"{array.dtype} {array.shape} {xxhash.xxh3_128_hexdigest(array.tobytes())}"
-
-    if not isinstance(extra, dict):
-        raise HpcshardError(f"run.extra must stay a dict, but is a {type(extra).__name__}")
-    return xxhash.xxh3_128_digest(json.dumps(encode("run.extra", extra, describe)).encode())
-
-
-def _weights_hash(engine: Engine) -> bytes:
-    """Of the slices that this rank would write."""
-    hasher = xxhash.xxh3_128()
-    for bucket in engine.layout.stored_buckets:
-        hasher.update(engine.read(bucket, WEIGHT).view(np.uint8).data)
-    return hasher.digest()

@@ -11,11 +11,12 @@ from unittest import mock
 import pytest
 
 import hpcshard as hs
+from hpcshard.comm.signals import StopSignals
 from hpcshard.core.records import Mailbox
 from hpcshard.launch.schedulers import current_scheduler
 from hpcshard.training import control
-from hpcshard.training.control import StopSignals
 from support import toy_job
+from support.checkpoints import warnings
 
 SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM)
 
@@ -62,12 +63,19 @@ def test_a_signal_to_one_rank_stops_all_at_one_step(ranks, tmp_path, number, tar
     assert record_in(tmp_path) == ("finished", 5, None)
 
 
-def test_a_signal_in_the_last_step_lets_the_run_finish(ranks, tmp_path):
+def test_a_signal_in_the_last_step_lets_the_run_finish_and_stops_the_next(ranks, tmp_path):
     def act(rank, step):
-        if step == 4:
+        if (rank, step) == (1, 4):
             signal.raise_signal(signal.SIGTERM)
 
-    assert ranks(2, train, tmp_path, act) == [(0, 5, True)] * 2
+    def two_runs():
+        with warnings() as said:
+            return train(tmp_path / "a", act), train(tmp_path / "b", act)[:2], said
+
+    (*first, said), (*second, _) = ranks(2, two_runs)
+    assert first == second == [(0, 5, True), (75, 0)]
+    assert len(said) == 1 and "SIGTERM came when the run had no step left" in said[0]
+    assert record_in(tmp_path / "b") == ("stopped", 0, "SIGTERM on rank 1")
 
 
 def test_the_supervisors_request_stops_the_run(ranks, tmp_path):

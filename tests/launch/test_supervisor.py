@@ -151,8 +151,8 @@ def test_a_run_that_was_cut_off_has_not_finished_whatever_its_wrapper_returns(la
 def test_a_run_that_the_script_left_by_an_exception_was_not_cut_off(ranks, tmp_path):
     def leave():
         variables = mock.patch.dict(os.environ, HPCSHARD_MAILBOX=str(tmp_path))
-        with variables, pytest.raises(SystemExit), hs.Run(tmp_path / "run", toy_job.build()[1]):
-            sys.exit()
+        with variables, pytest.raises(KeyError), hs.Run(tmp_path / "run", toy_job.build()[1]):
+            raise KeyError
 
     ranks(1, leave)
     process = LauncherProcess(["/bin/true"], {})
