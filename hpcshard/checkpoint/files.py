@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import stat
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -114,6 +115,18 @@ def created(path: Path, tag: str = "") -> Iterator[int]:
         except BaseException:
             partial.unlink(missing_ok=True)
             raise
+
+
+def open_unshared(path: Path) -> int:
+    """A descriptor to change a file through. A hard link to it, as from `cp -al`, is left alone."""
+    if path.is_file() and (real := path.resolve()).stat().st_nlink > 1:
+        draft = real.with_name(f".{real.name}.partial")
+        draft.unlink(missing_ok=True)
+        shutil.copy(real, draft)
+        with draft.open("rb") as copy:
+            os.fsync(copy.fileno())
+        draft.replace(real)
+    return os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
 
 
 def write_at(descriptor: int, views: Sequence[memoryview], at: int) -> int:

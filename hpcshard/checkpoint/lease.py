@@ -45,10 +45,10 @@ class RunLease:
 
     def __init__(self, run: Path, job: BatchJob = NO_JOB) -> None:
         self._run = run
-        self._identity = {"token": secrets.token_hex(8), **_this_process(job)}
         self._released = threading.Event()
         self.is_lost = False
         with explained("claim the run folder", run):
+            self._identity = {"token": secrets.token_hex(8), **_this_process(job), **_marks_of(run)}
             while not self._try_to_take():
                 time.sleep(secrets.randbelow(50) / 1000)
         self._thread = threading.Thread(target=self._beat, name="hpcshard-claim", daemon=True)
@@ -116,7 +116,7 @@ def claims_in(run: Path) -> dict[int, Path]:
 
 
 def _wait_until_dead(path: Path, me: dict[str, Any]) -> None:
-    """Return once the holder is surely or apparently dead, and raise if it is alive."""
+    """Return once the holder is surely or apparently dead, and raise if it is alive here."""
     seen, seen_at, beats = _contents(path), time.monotonic(), 0
     while seen is not None:
         holder = json_object(seen) or {}
@@ -141,6 +141,8 @@ def _wait_until_dead(path: Path, me: dict[str, Any]) -> None:
 
 def _is_alive(holder: dict[str, Any], me: dict[str, Any]) -> bool | None:
     """None where only the heartbeat can tell."""
+    if all(holder.get(mark, me[mark]) != me[mark] for mark in ("path", "inode")):
+        return False  # The claim was copied with its folder.
     if me["machine"] and holder.get("machine") == me["machine"]:
         return _start_of(holder.get("pid")) == holder.get("started")
     # A scheduler and `hpcshard launch` start a job again only after ending its last launch.
@@ -148,6 +150,11 @@ def _is_alive(holder: dict[str, Any], me: dict[str, Any]) -> bool | None:
         if me[series] and holder.get(series) == me[series] and holder.get(attempt) != me[attempt]:
             return False
     return None
+
+
+def _marks_of(run: Path) -> dict[str, Any]:
+    """Both differ in a copy. Either alone may differ for one folder, from node to node."""
+    return {"path": xxhash.xxh3_64_hexdigest(bytes(run.resolve())), "inode": run.stat().st_ino}
 
 
 def _this_process(job: BatchJob) -> dict[str, Any]:

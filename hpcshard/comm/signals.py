@@ -154,6 +154,11 @@ class StopSignals:
             _ignore_at_exit(number)
 
 
+def stop_numbers() -> set[signal.Signals]:
+    """The stop signals of the runs that are open."""
+    return {number for listener in _inbox.listeners for number in listener.numbers}
+
+
 @contextlib.contextmanager
 def keeping_usr1() -> Iterator[None]:
     """A block that starts MPI. MPICH would then swallow USR1, so it is noted for the first run."""

@@ -1,5 +1,6 @@
 """Spreads a kernel over a rank's cores. Parts end on block edges, so that no bit changes."""
 
+import ctypes
 import functools
 import os
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from hpcshard.device.interface import BLOCK
 
 LEAST_PART = 1 << 18
 """Elements. A smaller part is done before another thread has woken up."""
+_FloatMode = ctypes.c_uint64 * 16  # Room for any platform's fenv_t.
 
 
 @functools.cache
@@ -27,8 +29,21 @@ def parts_of(length: int) -> list[slice]:
 
 
 def side_by_side(work: Callable[[int], None], count: int) -> None:
-    """Call `work` with each number below `count`. It must release the GIL."""
-    others = [_workers().submit(work, index) for index in range(1, count)]
+    """Call `work` with each number below `count`. It must release the GIL.
+
+    All calls run in the caller's floating-point mode. A thread would otherwise keep the one that it
+    started with, and `torch.set_flush_denormal` would reach some parts of a slice but not others.
+    """
+    if count == 1:
+        work(0)
+        return
+    _libm().fegetenv(mode := _FloatMode())
+
+    def work_in_mode(index: int) -> None:
+        _libm().fesetenv(mode)
+        work(index)
+
+    others = [_workers().submit(work_in_mode, index) for index in range(1, count)]
     try:
         work(0)
     finally:
@@ -39,3 +54,8 @@ def side_by_side(work: Callable[[int], None], count: int) -> None:
 @functools.cache
 def _workers() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(thread_count() - 1, "hpcshard-kernel")
+
+
+@functools.cache
+def _libm() -> ctypes.PyDLL:
+    return ctypes.PyDLL(None)  # Python links it. These calls are too short to release the GIL for.

@@ -16,6 +16,7 @@ from hpcshard.core.checks import listed
 from hpcshard.core.errors import HpcshardError, log
 from hpcshard.core.microbatch import Microbatch, stream_of
 from hpcshard.device.binding import current_gpu
+from hpcshard.torch import workers
 from hpcshard.training.sampler import Sampler, settings_of
 
 T = TypeVar("T")
@@ -58,6 +59,7 @@ class Loader:
             sampler=self._order,
             collate_fn=_unchanged,
             generator=torch.Generator(),  # Or each start would draw from the global one.
+            worker_init_fn=workers.WorkerInit(options.pop("worker_init_fn", None)),
             **options,
         )
         self._batches: Iterator[Any] = iter(())
@@ -74,7 +76,7 @@ class Loader:
         for place, microbatch in enumerate(microbatches):
             if self._next != (step, place):
                 self._order.start = step, place
-                self._batches = iter(self._loader)
+                self._batches = workers.start(self._loader)
             self._next = None  # Unknown, should loading fail.
             batch = next(self._batches)
             self._next = (step, place + 1) if place + 1 < len(microbatches) else (step + 1, 0)

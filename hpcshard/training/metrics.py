@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hpcshard.checkpoint.files import write_at
+from hpcshard.checkpoint.files import open_unshared, write_at
 from hpcshard.core.clock import PHASES
 from hpcshard.core.errors import HpcshardError, log
 from hpcshard.core.records import json_object
@@ -59,7 +59,7 @@ class MetricsFile:
         try:
             if step == 0:
                 self._set_aside_if_foreign()
-            self._file = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
+            self._file = open_unshared(self._path)
             self._find_last_line(step)
         except OSError as error:
             raise HpcshardError(f"cannot open {self._path}: {error.strerror}") from None

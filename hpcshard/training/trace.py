@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from hpcshard.checkpoint.files import write_at
+from hpcshard.checkpoint.files import open_unshared, write_at
 from hpcshard.core.clock import PHASES, Clock
 from hpcshard.core.errors import HpcshardError, log
 from hpcshard.core.records import json_object
@@ -132,7 +132,7 @@ class Trace:
 
     def _open(self) -> int:
         self._path.parent.mkdir(exist_ok=True)
-        self._file = file = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
+        self._file = file = open_unshared(self._path)
         for start, line in lines_backwards(file):  # A node that crashed may have torn the last.
             if json_object(event := line.rstrip(b",\r\n")):
                 self._end = start + len(event)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import threading
@@ -66,6 +67,16 @@ def test_a_live_holder_is_named_and_a_killed_one_is_replaced_at_once(tmp_path, h
     holder.kill()  # And not reaped: a zombie is dead too.
     take(tmp_path).release()
     assert names_in(tmp_path) == []
+
+
+@pytest.mark.parametrize("copy", [shutil.copy, os.link])
+def test_a_copy_of_a_live_folder_is_free_but_a_link_to_it_is_not(
+    tmp_path, tmp_path_factory, holder, copy
+):
+    elsewhere = tmp_path_factory.mktemp("elsewhere")
+    take(shutil.copytree(tmp_path, elsewhere / "copy", copy_function=copy)).release()
+    (elsewhere / "link").symlink_to(tmp_path)
+    assert "in use by a live job" in error_of(take, elsewhere / "link")
 
 
 def test_from_another_node_the_heartbeat_decides(tmp_path, holder, on_another_node, monkeypatch):

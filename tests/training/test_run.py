@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import shutil
 import subprocess
 
 import numpy as np
@@ -213,6 +214,22 @@ def test_weights_initialized_on_one_rank_only_are_refused(ranks, tmp_path):
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_hard_linked_copy_is_a_run_of_its_own(ranks, tmp_path):
+    def traced(folder, steps):
+        _, opt, sampler, run = setup(folder, save_every=2, trace=True)
+        with run:
+            for step in run.steps(steps):
+                take_step(opt, sampler, step)
+
+    original, copy = tmp_path / "original", tmp_path / "copy"
+    ranks(2, traced, original, 4)
+    before = contents(original)
+    shutil.rmtree(shutil.copytree(original, copy, copy_function=os.link) / "step-00000004")
+    ranks(2, traced, copy, 3)
+    assert contents(original) == before
+    assert metrics(copy, "step") == [(1,), (2,), (3,)]
 
 
 def test_a_resume_with_other_sampler_settings_is_refused_and_damages_nothing(ranks, tmp_path):
