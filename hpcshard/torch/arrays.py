@@ -4,6 +4,7 @@ import contextlib
 import functools
 from types import SimpleNamespace
 
+import ml_dtypes
 import numpy as np
 import torch
 from torch import Tensor
@@ -13,7 +14,13 @@ from hpcshard.core.dtypes import DTYPES, Array
 from hpcshard.device.interface import Device
 
 TRAINABLE = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
-_BFLOAT16 = DTYPES["bfloat16"]  # Crosses as int16, since NumPy has no such type of its own.
+_SMALL_FLOATS = {
+    getattr(torch, name): np.dtype(getattr(ml_dtypes, name))
+    for name in dir(ml_dtypes)
+    if name.startswith(("bfloat16", "float8_")) and hasattr(torch, name)
+}
+"""These cross as integers of their size, since NumPy has no such types of its own."""
+_TORCH_SMALL_FLOATS = {dtype: torch_dtype for torch_dtype, dtype in _SMALL_FLOATS.items()}
 _ARRAY_DTYPES = {getattr(torch, name): dtype for name, dtype in DTYPES.items()}
 
 device_named = functools.cache(torch.device)
@@ -21,8 +28,9 @@ device_named = functools.cache(torch.device)
 
 def as_array(tensor: Tensor) -> Array:
     """A view with the same strides. DLPack orders CuPy's current stream after torch's."""
-    if tensor.dtype == torch.bfloat16:
-        return as_array(tensor.detach().view(torch.int16)).view(_BFLOAT16)
+    if (small := _SMALL_FLOATS.get(tensor.dtype)) is not None:
+        bits = tensor.detach().view(torch.int16 if small.itemsize == 2 else torch.uint8)
+        return as_array(bits).view(small)
     if not tensor.is_cuda:
         return (tensor.detach() if tensor.requires_grad else tensor).numpy()
     import cupy
@@ -44,8 +52,8 @@ def as_array_on_same_stream(tensor: Tensor) -> Array:
 
 def as_tensor(array: Array) -> Tensor:
     """A view, unless the array is read-only or runs backwards, which a tensor cannot."""
-    if array.dtype == _BFLOAT16:
-        return as_tensor(array.view(np.int16)).view(torch.bfloat16)
+    if (small := _TORCH_SMALL_FLOATS.get(array.dtype)) is not None:
+        return as_tensor(array.view(np.int16 if small.itemsize == 2 else np.uint8)).view(small)
     if type(array) is np.ndarray and array.flags.carray:
         return torch.from_numpy(array)
     if not array.flags.c_contiguous and min(array.strides) < 0:
