@@ -43,17 +43,20 @@ def load(dir: PathLike, opt: Trainable) -> Any:
         return load_checkpoint(on_first_rank(world, lambda: checkpoints_at(path)[-1]), engine)[1]
 
 
-def load_weights(path: PathLike | Mapping[str, Any], opt: Trainable) -> WeightsReport:
-    """Set the weights and buffers of `opt`, but not its step or moments. Collective.
+def load_weights(
+    path: PathLike | Mapping[str, Any], opt: Trainable, *, step: int | None = None
+) -> WeightsReport:
+    """Set the weights and buffers of `opt`, but not its moments. Collective.
 
     Returns the `.missing` and `.unexpected` names.
 
     Args:
-        path: Anything that `read_weights` takes, or a mapping of names to arrays.
-        opt: As for `save`. Floats are cast to its model's dtypes.
+        path: Anything that `read_weights` takes, or a mapping of names to arrays or tensors.
+        opt: As for `save`. Floats are cast to its model's dtypes, and masters keep float32's bits.
+        step: If given, the new `opt.steps_taken`, from which a Run in a new folder goes on.
     """
     with _collective("load_weights", opt) as engine:
-        return start_from(path, engine)
+        return start_from(path, engine, step)
 
 
 def agreed_path(group: Group, argument: str, value: PathLike) -> Path:

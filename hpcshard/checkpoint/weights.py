@@ -1,6 +1,7 @@
 """Weights by name, read from a checkpoint or from files. No MPI."""
 
 import functools
+import json
 import threading
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
@@ -11,14 +12,12 @@ from urllib.parse import unquote
 
 import numpy as np
 
-from hpcshard.checkpoint.files import (
-    PathLike,
-    explained,
-    path_of,
-)
-from hpcshard.checkpoint.folders import is_own_name
+from hpcshard.checkpoint.files import PathLike, explained, names_in, path_of
+from hpcshard.checkpoint.folders import checkpoints_in, is_checkpoint, is_own_name, set_aside_in
+from hpcshard.checkpoint.hugging_face import shards_of, weights_file_in
 from hpcshard.checkpoint.reader import newest_at
-from hpcshard.checkpoint.values import dtype_named, is_native
+from hpcshard.checkpoint.torch_weights import tensors_in, weight_copy
+from hpcshard.checkpoint.values import dtype_named, is_native, known_dtype
 from hpcshard.core.checks import listed
 from hpcshard.core.dtypes import HostArray
 from hpcshard.core.errors import HpcshardError
@@ -27,6 +26,15 @@ Getters: TypeAlias = dict[str, Callable[[], HostArray]]
 
 ESCAPED = ".escaped"
 """The HDF5 group of the names that cannot be HDF5 paths. They are percent-encoded there."""
+
+_SAFETENSORS_FLOAT8 = {
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+}
+_LFS_POINTER = b"version https://git-lfs."
 
 
 class Weights(Mapping[str, HostArray]):
@@ -60,18 +68,24 @@ def read_weights(path: PathLike) -> Mapping[str, HostArray]:
     An array is read only when it is looked up.
 
     Args:
-        path: A checkpoint, a run folder for its newest, or an .h5, .safetensors or .npz file.
+        path: A checkpoint, a run folder for its newest, a Hugging Face folder or the index of its
+            shards, an .h5, .safetensors or .npz file, or a .pt, .pth, .bin or .ckpt file that
+            torch's weights-only loader takes.
     """
     source = path_of("path", path)
     with explained("read", source):
         is_file = source.is_file()
-    open_source = _OPENERS.get(source.suffix.lower()) if is_file else _open_checkpoint
-    if is_file and is_own_name(source.name):
-        raise HpcshardError(f"{source} is only one file of a checkpoint. Give its folder")
-    if open_source is None:
-        raise HpcshardError(f"{source} must be a folder, or end in one of {listed(_OPENERS)}")
+        is_foreign = is_file or (source.is_dir() and not _is_own_folder(source))
+        if is_foreign and not is_file:
+            source = weights_file_in(source)
     with _reading(source):
-        return Weights(source, open_source(source))
+        return Weights(source, _open_file(source) if is_foreign else _open_checkpoint(source))
+
+
+def _is_own_folder(folder: Path) -> bool:
+    """Whether it is a checkpoint or a run. An export in one never stands in for its checkpoints."""
+    is_marked = any(name.startswith(("hpcshard-has-", ".hpcshard-")) for name in names_in(folder))
+    return is_marked or is_checkpoint(folder) or any([checkpoints_in(folder), set_aside_in(folder)])
 
 
 @contextmanager
@@ -91,11 +105,56 @@ def _open_checkpoint(path: Path) -> Getters:
     return {name: functools.partial(reader.array, e) for name, e in reader.index.weights.items()}
 
 
+def _open_file(path: Path) -> Getters:
+    if is_own_name(path.name):
+        raise HpcshardError(f"{path} is only one file of a checkpoint. Give its folder")
+    if (opener := _OPENERS.get(path.suffix.lower())) is None:
+        raise HpcshardError(f"{path} must be a folder, or end in one of {listed(_OPENERS, 10)}")
+    if not path.is_file():
+        raise HpcshardError(f"{path} is not a file, or is a link whose file is gone")
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise HpcshardError(f"{path} is only a pointer to the weights. Run `git lfs pull`")
+    return opener(path)
+
+
+def _open_index(path: Path) -> Getters:
+    """Opens every shard, so that a bad one is found before any weight is used."""
+    places, shards = shards_of(path), {}
+    for shard in dict.fromkeys(places.values()):
+        if shard.suffix.lower() == ".json":
+            raise HpcshardError(f"{path} names {shard.name} as a shard, which holds no weights")
+        with _reading(shard):
+            shards[shard] = Weights(shard, _open_file(shard))
+    for name, shard in places.items():
+        if name not in shards[shard]:
+            raise HpcshardError(
+                f"{shard} lacks {name!r}, which {path.name} places there. Take all the files from "
+                "one version of the model"
+            )
+    return {name: functools.partial(shards[at].__getitem__, name) for name, at in places.items()}
+
+
+def _open_torch(path: Path) -> Getters:
+    return {n: functools.partial(weight_copy, n, tensor) for n, tensor in tensors_in(path).items()}
+
+
 def _open_safetensors(path: Path) -> Getters:
     from safetensors import safe_open
 
     file: Any = safe_open(path, "numpy")
-    return {name: functools.partial(file.get_tensor, name) for name in file.keys()}  # noqa: SIM118
+    names = file.keys()
+    getters: Getters = {name: functools.partial(file.get_tensor, name) for name in names}
+    # The library has checked the header, but cannot make NumPy arrays of float8.
+    if float8 := [n for n in names if file.get_slice(n).get_dtype() in _SAFETENSORS_FLOAT8]:
+        content = np.memmap(path, np.uint8, "r")
+        start = 8 + int.from_bytes(content[:8].tobytes(), "little")
+        header = json.loads(content[8:start].tobytes())
+        for name in float8:
+            dtype = known_dtype(_SAFETENSORS_FLOAT8[header[name]["dtype"]])
+            data = content[start:][slice(*header[name]["data_offsets"])].view(dtype)
+            getters[name] = functools.partial(np.array, data.reshape(header[name]["shape"]))
+    return getters
 
 
 def _open_npz(path: Path) -> Getters:
@@ -146,4 +205,6 @@ _OPENERS: dict[str, Callable[[Path], Getters]] = {
     ".hdf5": _open_hdf5,
     ".npz": _open_npz,
     ".safetensors": _open_safetensors,
+    ".json": _open_index,
+    **dict.fromkeys((".pt", ".pth", ".bin", ".ckpt"), _open_torch),
 }

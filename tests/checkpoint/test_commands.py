@@ -225,7 +225,9 @@ def test_starting_from_other_weights_equals_building_with_them(ranks, tmp_path, 
         built = build(initial | {n: w.astype(ml_dtypes.bfloat16) for n, w in given.items()})
         assert everything_of(loaded) == everything_of(built)
 
+    # Float32 values that bfloat16 holds: of any others, only the loaded masters would keep more.
     given = {n: 3 * w for n, w in problem.initial().items() if n not in ("gain", "pair")}
+    given = {n: w.astype(ml_dtypes.bfloat16).astype(np.float32) for n, w in given.items()}
     renamed = {name.replace("embed", "head"): weight for name, weight in given.items()}
     save_file(renamed | {"stranger": np.ones(1)}, tmp_path / "theirs.safetensors")
     ranks(count, compare)
@@ -243,7 +245,7 @@ def test_weights_that_do_not_fit_change_nothing(ranks, tmp_path):
             (good | {"pair": np.zeros(2, np.int8)}, "'pair' is int8"),
             (good | {"pair": np.full(2, 1e9)}, "too large for float16"),
             (good | {"pair": None}, "is a NoneType"),
-            ({"module.embed": good["embed"]}, "none of the weights' names fit"),
+            ({"other.embed": good["embed"]}, "none of the weights' names fit"),
             (tmp_path / "nothing.h5", "does not exist"),
         ):
             assert expected in error_of(hs.load_weights, source, opt)

@@ -15,6 +15,9 @@ from hpcshard.sharding.engine import Engine
 NEED_A_REAL_GPU = {("pytorch.md", "GPUs")}
 """Pages and headings whose blocks are only compiled: the mock GPU cannot hold torch's tensors."""
 
+RECIPES = {("checkpoints.md", "torch.distributed.checkpoint"), ("checkpoints.md", "DeepSpeed ZeRO")}
+"""Those whose blocks tests/torch_adapter/test_importing.py runs, on another trainer's files."""
+
 MOST_STEPS = 8
 """A `run.steps(1000)` is cut short, or it would take as long as all the rest."""
 
@@ -30,7 +33,7 @@ def run_page(path, blocks, folder):
         names = {"__name__": "page", **_GIVEN.get(path.name, _after_the_readme)()}
         for block in blocks:
             code = compile("\n" * block.line + block.code, path, "exec")
-            if (path.name, block.heading) not in NEED_A_REAL_GPU:
+            if (path.name, block.heading) not in NEED_A_REAL_GPU | RECIPES:
                 for command in re.findall(r"^# After: hpcshard (.*)", block.code, re.MULTILINE):
                     _run_once(command)
                 step.reset_mock()
