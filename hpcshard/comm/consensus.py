@@ -38,6 +38,11 @@ class Group:
         self.job_rank = job_rank
         """This process's `Mesh.rank`: the number that messages name it by."""
 
+    @property
+    def spans_job(self) -> bool:
+        """False for a mesh on some of the job's ranks, such as a member of an ensemble."""
+        return bool(self.size == mpi().COMM_WORLD.size)
+
     def split(self, color: int, key: int) -> Group:
         """As MPI_Comm_split. The new communicator lasts as long as some rank has its group."""
         return Group(communicators.split(self.comm, color, key), self.job_rank)

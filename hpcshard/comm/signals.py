@@ -17,13 +17,17 @@ from pathlib import Path
 from typing import Any
 
 from hpcshard.comm.abort import INTERRUPTED, abort_job
+from hpcshard.core.clock import Stopwatch
 from hpcshard.core.errors import HpcshardError, log
+from hpcshard.core.records import STOPPED_EARLY
 
 _UNUSABLE = {"SIGKILL", "SIGSTOP", "SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGCHLD"}
 _NOTICE = (
     b"hpcshard: Ctrl-C: saving at the end of the step. Press it again to end the job at once\n"
 )
 _STDERR = 2
+_LINGER_SECONDS = 300.0  # As long as the supervisor's default --grace.
+_TICK_MILLISECONDS = 500
 
 
 class _Inbox:
@@ -34,6 +38,8 @@ class _Inbox:
         self.listeners: list[StopSignals] = []
         self.stops: dict[int, None] = {}
         """In the order of their arrival."""
+        self.lingering: set[int] = set()
+        """Stop signals that are still caught after their run, for the sake of other ranks' runs."""
         self.interrupts = 0
         self.pipe: tuple[int, int] | None = None
         self._heard_interrupts = 0
@@ -68,12 +74,17 @@ class _Inbox:
         assert self.pipe is not None
         poller = select.poll()
         poller.register(self.pipe[0], select.POLLIN)
+        lingered = Stopwatch()
         while True:
-            poller.poll()
+            poller.poll(_TICK_MILLISECONDS)
             with self._lock:
                 self._drain()
                 if self._heard_interrupts > 1 and self.is_holding:
                     _end_at_once()
+                is_due = bool(self.lingering.intersection(list(self.stops))) and not self.listeners
+            if lingered.unchanged_for(is_due) > _LINGER_SECONDS and is_due:
+                why = f"its run has ended, and a stop signal came {_LINGER_SECONDS:g} s ago."
+                abort_job(STOPPED_EARLY, functools.partial(print, why, file=sys.__stderr__))
 
     def _drain(self) -> None:
         with contextlib.suppress(BlockingIOError):
@@ -99,7 +110,7 @@ class StopSignals:
             raise HpcshardError(f"stop_signals must be a list such as ['USR1'], not {names!r}")
         self.numbers = {_signal_named(name) for name in names}
         self._previous: dict[int, Any] = {}
-        self.is_holding = self.speaks = False
+        self.is_holding = self.speaks = self._lingers = False
 
     @property
     def received(self) -> int:
@@ -110,8 +121,13 @@ class StopSignals:
     def is_interrupted(self) -> bool:
         return bool(_inbox.interrupts)
 
-    def listen(self, *, speaks: bool = False) -> None:
-        self.speaks = speaks
+    def listen(self, *, speaks: bool = False, lingers: bool = False) -> None:
+        """`speaks` answers a Ctrl-C on standard error. `lingers` is for a run on part of a job.
+
+        Launchers end all ranks when one is killed. So after such a run, a stop signal ends this
+        rank only once the other runs have had time to save.
+        """
+        self.speaks, self._lingers = speaks, lingers
         if threading.current_thread() is not threading.main_thread():
             if self.numbers:
                 log.warning("hpcshard: a Run outside the main thread cannot save on a signal")
@@ -128,13 +144,17 @@ class StopSignals:
         self.is_holding = False
         while self._previous:
             number, handler = self._previous.popitem()
-            if number in self.numbers or signal.getsignal(number) is _on_interrupt:
+            if self._lingers and handler in (signal.SIG_DFL, None, _on_stop):
+                _inbox.lingering.add(number)
+                _ignore_at_exit(number)
+            elif number in self.numbers or signal.getsignal(number) is _on_interrupt:
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
         if self in _inbox.listeners:
             _inbox.listeners.remove(self)
             if not _inbox.listeners:
                 _inbox.forget_interrupts()
-                _inbox.close_pipe()
+                if not _inbox.lingering:
+                    _inbox.close_pipe()
 
     def release(self) -> None:
         """Stop holding. A Ctrl-C that came too late for the ranks to agree on is raised now."""

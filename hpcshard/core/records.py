@@ -3,9 +3,13 @@
 Files, because a signal cannot say why it was sent, and kills a rank that is still starting.
 """
 
+import contextlib
+import hashlib
 import json
 import os
+import re
 import uuid
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -24,6 +28,8 @@ HUNG = 124
 ResizeRequest = int | dict[str, int]
 """What a job wants to be relaunched on: a number of ranks, or the number on each host."""
 
+_STATUS = re.compile(r"status(?:-([0-9]+)-[0-9a-f]+)?\.json")
+_URGENCY = {"left": 1, "stopped": 2, "running": 3, "hung": 4}
 _MOST_LEVELS = 32  # No record comes near it, and readers may then recurse freely.
 
 
@@ -64,7 +70,7 @@ def _is_shallow(value: Any, levels: int) -> bool:
 
 
 class Status(msgspec.Struct, frozen=True, rename={"resize": "wish"}):
-    """What a job last told its supervisor."""
+    """What a run last told its supervisor."""
 
     state: str
     """One of running, finished, stopped, hung, and left: by an exception."""
@@ -80,12 +86,15 @@ class Status(msgspec.Struct, frozen=True, rename={"resize": "wish"}):
 
 
 class Mailbox:
-    """One launch's folder: rank 0 writes `status.json`, and the supervisor the other files."""
+    """One launch's folder: each run's rank 0 writes a status, and the supervisor the other files.
+
+    A job may hold several runs, one after another or side by side. Those whose rank 0 is the same
+    process belong to one *member*, which has that process's number in the job.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._request = folder / "request"
-        self._status = folder / "status.json"
         self.available_hosts = folder / "offer.json"
 
     def create(self) -> None:
@@ -101,8 +110,23 @@ class Mailbox:
         text = self._request.read_text(encoding="utf-8", errors="replace")
         return text[:-1] if text.endswith("\n") else None
 
-    def post(self, status: Status) -> None:
-        write_record(self._status, status)
+    def post(self, status: Status, member: int = 0) -> None:
+        run = hashlib.sha256(os.fsencode(status.folder)).hexdigest()[:16]
+        write_record(self.folder / f"status-{member}-{run}.json", status)
+
+    def statuses(self) -> dict[tuple[int, str], Status]:
+        """By member and run folder."""
+        found = {}
+        with contextlib.suppress(OSError):
+            for path in sorted(self.folder.iterdir()):
+                if (match := _STATUS.fullmatch(path.name)) and (it := read_record(path, Status)):
+                    found[int(match[1] or 0), it.folder] = it
+        return found
 
     def status(self) -> Status | None:
-        return read_record(self._status, Status)
+        return decisive(self.statuses().values())
+
+
+def decisive(statuses: Iterable[Status]) -> Status | None:
+    """The one that speaks for a job: that of the run which is furthest from being finished."""
+    return max(statuses, key=lambda it: (_URGENCY.get(it.state, 0), bool(it.resize)), default=None)

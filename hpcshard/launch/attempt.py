@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from pathlib import Path
 
 from hpcshard.core.clock import Stopwatch
 from hpcshard.core.errors import HpcshardError
-from hpcshard.core.records import HUNG, STOPPED_EARLY, Mailbox, Status
+from hpcshard.core.records import HUNG, STOPPED_EARLY, Mailbox, Status, decisive
 from hpcshard.launch.schedulers.base import say
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
@@ -29,6 +30,7 @@ _prctl = ctypes.CDLL(None).prctl
 POLL_SECONDS = 0.1
 _STATUS_SECONDS = 1.0
 _EXIT_SECONDS = 15.0  # For ranks that have reported a hang.
+_HELD_UP_SECONDS = 5.0  # For members that have finished, once the others have stopped.
 _REPORT_SECONDS = 15.0  # The ranks' own report of a hang says more, so it gets a head start.
 
 
@@ -190,11 +192,15 @@ class Signals:
 @dataclass(frozen=True)
 class Outcome:
     exit_status: int
-    status: Status | None
-    """None if the command never opened a Run."""
+    statuses: list[Status]
+    """One for each Run that the command opened."""
     was_asked: bool
     """Whether the supervisor had asked it to stop."""
     seconds: float
+
+    @property
+    def status(self) -> Status | None:
+        return decisive(self.statuses)
 
     @property
     def is_planned(self) -> bool:
@@ -222,13 +228,15 @@ class Attempt:
         self.startup_seconds = 0.0
         """For how long the command ran before it opened a Run."""
         self._was_asked = False
-        self._status: Status | None = None
+        self._statuses: dict[tuple[int, str], Status] = {}
+        self._has_spread_stop = False
         self._forced_status: int | None = None
         """The exit status of a launch that the supervisor ended."""
-        self._silence, self._delay = Stopwatch(), Stopwatch()
+        self._start_up, self._delay = Stopwatch(), Stopwatch()
+        self._silences: defaultdict[tuple[int, str], Stopwatch] = defaultdict(Stopwatch)
 
     def watch(
-        self, wants_relaunch: Callable[[], str | None], on_term: Callable[[Status | None], None]
+        self, wants_relaunch: Callable[[], str | None], on_term: Callable[[list[Status]], None]
     ) -> Outcome:
         began = next_look = time.monotonic()
         handled = 0
@@ -238,7 +246,8 @@ class Attempt:
                 so_far = self._signals.received[:handled]
                 if so_far[-1] == signal.SIGTERM:
                     with self._process.unattended():  # A scheduler may take minutes to answer.
-                        on_term(self._read_status())
+                        self._read_status()
+                        on_term(list(self._statuses.values()))
                 self._on_signal(so_far)
             elif not self._was_asked and (reason := wants_relaunch()):
                 self._ask_to_stop(reason)
@@ -253,11 +262,12 @@ class Attempt:
             say("the command exited with 0, but its Run was cut off")
             self._forced_status = 1
         seconds = time.monotonic() - began
-        return Outcome(self._forced_status or exit_status, status, self._was_asked, seconds)
+        statuses = list(self._statuses.values())
+        return Outcome(self._forced_status or exit_status, statuses, self._was_asked, seconds)
 
     def _read_status(self) -> Status | None:
-        self._status = self._mailbox.status() or self._status
-        return self._status
+        self._statuses |= self._mailbox.statuses()
+        return decisive(self._statuses.values())
 
     def _on_signal(self, so_far: list[signal.Signals]) -> None:
         number, status = so_far[-1], self._read_status()
@@ -286,27 +296,49 @@ class Attempt:
     def _end_if_overdue(self) -> None:
         status = self._read_status()
         state = status.state if status else "starting"
-        silence = self._silence.unchanged_for(status)
-        delay = self._delay.unchanged_for((self._was_asked, state))
-        timeout = status.hang_timeout if status and state == "running" else None
+        is_split = self._spread_stop()
+        delay = self._delay.unchanged_for((self._was_asked, state, is_split))
         if status is None:
-            self.startup_seconds = silence
-        if status is None and self._startup_limit and silence > self._startup_limit:
-            say(f"the job has not resumed after {silence:.0f} s, unlike before. Ending it")
+            self.startup_seconds = seconds = self._start_up.unchanged_for(None)
+        if status is None and self._startup_limit and seconds > self._startup_limit:
+            say(f"the job has not resumed after {seconds:.0f} s, unlike before. Ending it")
             self._end(HUNG)
-        elif timeout and silence > timeout + _REPORT_SECONDS:
+        elif silence := self._overlong_silence():
             say(f"rank 0 is behind: no sign of life for {silence:.0f} s. Ending the job")
             self._end(HUNG)
+        elif state == "stopped" and is_split and delay > min(_HELD_UP_SECONDS, self._grace):
+            say("every run has saved, but those that had finished still wait. Ending the job")
+            self._end(STOPPED_EARLY)
         elif state == "hung" and delay > _EXIT_SECONDS:
             self._end(HUNG)
         elif delay > self._grace and (
-            state == "stopped" or (self._was_asked and state != "finished")
+            state == "stopped" or is_split or (self._was_asked and state != "finished")
         ):
             say(f"the job has not exited within --grace {self._grace:g} s. Ending it")
             self._end(HUNG)
         elif delay > self._grace and self._was_asked and (final := self._signals.final):
             say(f"{final.name}: the run has finished, but not the script. Ending the job")
             self._end(128 + final)
+
+    def _spread_stop(self) -> bool:
+        """Whether only some members have stopped. They can come back only if the others do too."""
+        stopped = {key[0]: it for key, it in self._statuses.items() if it.state == "stopped"}
+        is_split = bool(stopped and {member for member, _ in self._statuses} - stopped.keys())
+        if is_split and not (self._was_asked or self._has_spread_stop):
+            first = stopped[min(stopped)]
+            with suppress(OSError):
+                self._mailbox.ask_to_stop(f"{first.folder} stopped: {first.reason}")
+                self._has_spread_stop = True
+        return is_split
+
+    def _overlong_silence(self) -> float | None:
+        """That of a run whose watchdog should have reported by now."""
+        for key, status in self._statuses.items():
+            silence = self._silences[key].unchanged_for(status)
+            timeout = status.hang_timeout if status.state == "running" else None
+            if timeout and silence > timeout + _REPORT_SECONDS:
+                return silence
+        return None
 
     def _end(self, exit_status: int) -> None:
         self._forced_status = exit_status  # A launcher that is told to end may well exit with 0.

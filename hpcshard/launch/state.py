@@ -10,7 +10,14 @@ from pathlib import Path
 import msgspec
 
 from hpcshard.core.errors import HpcshardError
-from hpcshard.core.records import Mailbox, ResizeRequest, Status, read_record, write_record
+from hpcshard.core.records import (
+    Mailbox,
+    ResizeRequest,
+    Status,
+    decisive,
+    read_record,
+    write_record,
+)
 from hpcshard.launch.schedulers.base import Scheduler
 
 MOST_STALLS = 3
@@ -39,21 +46,22 @@ class RestartState(msgspec.Struct, forbid_unknown_fields=True):
     startup_seconds: float | None = None
     """The longest that a launch has taken to open its Run. None until one has."""
 
-    def note(self, status: Status | None, *, planned_after: float = 0.0) -> bool:
+    def note(self, *statuses: Status, planned_after: float = 0.0) -> bool:
         """Whether the launch made progress: a checkpoint newer than any before it.
 
         `planned_after` is for how many seconds it ran, if it then stopped as planned.
         """
-        if status:
-            has_advanced = status.saved_step > self.saved.get(status.folder, status.first_step)
+        # With no Run to tell, take the command's word for it, unless it was too quick.
+        has_advanced = not statuses and planned_after > _USEFUL_SECONDS
+        for status in statuses:
+            has_advanced |= status.saved_step > self.saved.get(status.folder, status.first_step)
             self.saved[status.folder] = status.saved_step
-            if status.saved_step > status.first_step + 1:
+        if last := decisive(statuses):
+            if last.saved_step > last.first_step + 1:
                 self.quick_resizes = 0
-            elif status.resize is not None:
+            elif last.resize is not None:
                 self.quick_resizes += 1
-            self.resize = status.resize or self.resize
-        else:  # With no Run to tell, take the command's word for it, unless it was too quick.
-            has_advanced = planned_after > _USEFUL_SECONDS
+            self.resize = last.resize or self.resize
         if has_advanced:
             self.stalls, self.first_failure = 0, None
         return has_advanced

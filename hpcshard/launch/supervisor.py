@@ -133,10 +133,10 @@ class Supervisor:
             self._lost.clear()
         return has_changed
 
-    def _requeue_if_out_of_time(self, status: Status | None) -> None:
+    def _requeue_if_out_of_time(self, statuses: list[Status]) -> None:
         """At once, since the scheduler may kill the supervisor before the ranks have stopped."""
         if self._scheduler.state() is JobState.OUT_OF_TIME:
-            stalls = 0 if self._state.note(status) else self._state.stalls + 1
+            stalls = 0 if self._state.note(*statuses) else self._state.stalls + 1
             if stalls < MOST_STALLS:
                 self._state.stalls = stalls
                 self._requeue(_CAUSES[JobState.OUT_OF_TIME])
@@ -145,7 +145,7 @@ class Supervisor:
         """Decide what follows a launch that did not finish."""
         job, state = self._scheduler.state(), self._state
         has_advanced = state.note(
-            outcome.status, planned_after=outcome.is_planned * outcome.seconds
+            *outcome.statuses, planned_after=outcome.is_planned * outcome.seconds
         )
         is_own_stop = job is JobState.RUNNING and outcome.is_planned and not outcome.was_asked
         if not has_advanced and (is_own_stop or self._has_used_its_time(job)):

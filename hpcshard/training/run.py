@@ -10,6 +10,7 @@ from typing import Any
 from hpcshard.checkpoint.api import agreed_path
 from hpcshard.checkpoint.lease import BatchJob
 from hpcshard.checkpoint.run_folder import RunFolder
+from hpcshard.comm.runtime import mpi
 from hpcshard.comm.signals import StopSignals
 from hpcshard.core.checks import counted, positive, whole_number
 from hpcshard.core.clock import PHASES
@@ -120,15 +121,15 @@ class Run:
         engine, world = self._engine, self._world
         with ExitStack() as resources:
             resources.callback(self._signals.restore)
-            self._signals.listen(speaks=world.rank == 0)
+            self._signals.listen(speaks=world.rank == 0, lingers=not world.spans_job)
             threads = resources.enter_context(ExitStack())  # The watchdog outlasts the files.
             self._clock.lap()  # The logger times the resume from here.
             restored = self._folder.open()
             resources.callback(self._folder.abandon)
             self.extra.update(restored or {})
             self._reached = self._entered_at = step = engine.steps_taken
-            timeout = world.broadcast(self._hang_timeout)
-            self._status = status = RunStatus(self._dir, step, world.size, timeout)
+            timeout, member = world.broadcast((self._hang_timeout, mpi().COMM_WORLD.rank))
+            self._status = status = RunStatus(self._dir, step, world.size, timeout, member)
             self._logger = RunLogger(
                 engine,
                 self._sampler,

@@ -100,9 +100,11 @@ class RunStatus:
     Every rank has one, since any may report a hang. All else happens only after rank 0's `begin`.
     """
 
-    def __init__(self, run: Path, step: int, ranks: int, hang_timeout: float | None) -> None:
+    def __init__(
+        self, run: Path, step: int, ranks: int, hang_timeout: float | None, member: int = 0
+    ) -> None:
         self.run, self.first_step, self.hang_timeout = run, step, hang_timeout
-        self._ranks = ranks
+        self._ranks, self._member = ranks, member
         given = os.environ.get(MAILBOX_VARIABLE)
         self._mailbox = Mailbox(Path(given)) if given else None
         self._status = Status("running", str(run), step, step, hang_timeout=hang_timeout)
@@ -198,7 +200,7 @@ class RunStatus:
         with self._lock, self._warn_once:
             self._status = msgspec.structs.replace(self._status, **changes)
             if self._mailbox:
-                self._mailbox.post(self._status)
+                self._mailbox.post(self._status, self._member)
 
 
 def read_launches(run: Path) -> dict[int, Launch]:
