@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from hpcshard.checkpoint import outage
 from hpcshard.checkpoint.files import explained, names_in
 from hpcshard.core.errors import HpcshardError
 from hpcshard.core.records import MAILBOX_VARIABLE, json_object
@@ -25,6 +26,7 @@ from hpcshard.core.records import MAILBOX_VARIABLE, json_object
 BEAT_SECONDS = 0.5
 STALE_SECONDS = 5.0
 _BEATS_OF_PROOF = 3  # A job that is being killed can manage one or two more.
+_VISIBLE_SECONDS = 10.0
 _RECORD_BYTES = 1024
 _NAME = re.compile(r"\.hpcshard-claim-([0-9]+)")
 
@@ -47,6 +49,9 @@ class RunLease:
         self._run = run
         self._released = threading.Event()
         self.is_lost = False
+        self.outages = 0
+        """Counts up whenever the claim is found to be out of reach."""
+        self._mount, self._has_given_up = outage.mount_of(run), False
         with explained("claim the run folder", run):
             self._identity = {"token": secrets.token_hex(8), **_this_process(job), **_marks_of(run)}
             while not self._try_to_take():
@@ -54,10 +59,21 @@ class RunLease:
         self._thread = threading.Thread(target=self._beat, name="hpcshard-claim", daemon=True)
         self._thread.start()
 
+    @property
+    def proof(self) -> tuple[Path, str]:
+        """The arguments of `require_shared`."""
+        return self._path, self._identity["token"]
+
     def confirm(self) -> None:
-        """Raise unless the lease is still this job's."""
+        """Raise unless the lease is still this job's. Waits for a file system that is away."""
         with explained("check the claim on", self._run):
-            self.is_lost = self.is_lost or not self._is_mine()
+            while not self._has_given_up and self._look() is None:
+                self._has_given_up = not outage.wait_out(self._run, lambda: self._look() is None)
+        if self._has_given_up:
+            raise HpcshardError(
+                f"{self._run} has been out of reach for {outage.LONGEST_SECONDS:g} s. Start the "
+                "job again once its file system is back"
+            )
         if self.is_lost:
             raise HpcshardError(
                 f"this job has lost its claim on {self._run}: the folder was removed, or another "
@@ -96,11 +112,25 @@ class RunLease:
     def _beat(self) -> None:
         while not self.is_lost and not self._released.wait(BEAT_SECONDS):
             with contextlib.suppress(OSError):  # A hiccup is no loss: the next beat tells.
-                if self._is_mine():
+                if self._look():
                     with self._path.open("r+b") as file:  # NFS sends the bytes when it closes.
                         file.write(self._record())
-                else:
-                    self.is_lost = True
+
+    def _look(self) -> bool | None:
+        """Whether the claim is still this job's. None while its file system is away."""
+        try:
+            if self.is_lost or self._is_mine():
+                return not self.is_lost
+        except OSError as error:
+            if error.errno not in outage.SIGNS:
+                raise
+        else:
+            # The last look is for a file system that came back between the first two.
+            if not outage.is_cut_off(self._path, self._mount) and not self._is_mine():
+                self.is_lost = True
+                return False
+        self.outages += 1
+        return None
 
     def _is_mine(self) -> bool:
         return self._identity["token"].encode() in (_contents(self._path) or b"")
@@ -108,6 +138,27 @@ class RunLease:
     def _record(self) -> bytes:
         """Of one length, with the changing field last, so that a rewrite cannot tear the rest."""
         return json.dumps({**self._identity, "time": time.time()}).encode().ljust(_RECORD_BYTES)
+
+
+def require_shared(claim: Path, token: str) -> None:
+    """Raise unless this process can use the very folder in which another has made `claim`."""
+    run, give_up = claim.parent, time.monotonic() + _VISIBLE_SECONDS
+    with explained("use the run folder", run):
+        while token.encode() not in (_contents(claim) or b""):
+            if time.monotonic() > give_up:
+                raise HpcshardError(
+                    f"{socket.gethostname()} cannot see the run folder {run} that rank 0 has. Put "
+                    "it on a file system that all nodes share, and check that it is mounted"
+                )
+            for folder in reversed(claim.parents):  # Opening one makes NFS drop what it has cached.
+                with contextlib.suppress(OSError):
+                    os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+            time.sleep(BEAT_SECONDS / 5)
+    if not os.access(run, os.W_OK):
+        raise HpcshardError(
+            f"{socket.gethostname()} cannot write in the run folder {run}. Check its permissions, "
+            "and how it is mounted there"
+        )
 
 
 def claims_in(run: Path) -> dict[int, Path]:

@@ -12,7 +12,7 @@ from typing import Any
 from hpcshard.checkpoint import folders
 from hpcshard.checkpoint.files import DamageError, UnreadableError, explained, make_folder
 from hpcshard.checkpoint.index import Index
-from hpcshard.checkpoint.lease import NO_JOB, BatchJob, RunLease
+from hpcshard.checkpoint.lease import NO_JOB, BatchJob, RunLease, require_shared
 from hpcshard.checkpoint.loading import load_checkpoint, on_first_rank
 from hpcshard.checkpoint.saving import Save, Saver
 from hpcshard.comm.consensus import Group
@@ -49,8 +49,8 @@ class RunFolder:
         self._lease: RunLease | None = None
         self._saver: Saver | None = None
         self._pending: BackgroundSave | None = None
-        self._committed_step: int | None = None
-        self._started_at = 0.0
+        self.committed_step: int | None = None
+        self._started_at, self._outages = 0.0, 0
         self.saved_step: int | None = None
         """The newest step saved, being saved or resumed from."""
         self.save_seconds: float | None = None
@@ -59,7 +59,11 @@ class RunFolder:
     def open(self) -> dict[str, Any] | None:
         """Returns the `extra` of the checkpoint resumed from, or None for a fresh run."""
         try:
-            extra = self._resume(on_first_rank(self._world, self._take_over))
+            checkpoints = on_first_rank(self._world, self._take_over)
+            proof = self._world.broadcast(self._lease.proof if self._lease else None)
+            with self._world.failing_together():
+                require_shared(*proof)
+            extra = self._resume(checkpoints)
             self._saver = Saver(self._engine, self._sampler, snapshots=self._asynchronous)
         except BaseException:
             self.abandon()
@@ -67,20 +71,15 @@ class RunFolder:
         return extra
 
     def save(self, extra: Mapping[str, Any], *, wait: bool = False) -> None:
-        """Waits for the save before it, so that saves never pile up."""
-        assert self._saver is not None, "the run folder is not open"
+        """Waits for the save before it, so that saves never pile up, and for an outage."""
         self.finish_pending()
-        self._started_at, step = time.monotonic(), self._engine.steps_taken
-        self.confirm_lease()
-        in_background = self._asynchronous and not wait
-        path = folders.step_folder(self._path, step)
-        save = self._saver.capture(path, extra, snapshot=in_background)
-        if in_background:
-            self._pending = BackgroundSave(save, self._commit, self._world)
-        else:
-            save.complete(self._world, self._commit)
-            self._committed_step, self.save_seconds = step, time.monotonic() - self._started_at
-        self.saved_step = step
+        while True:
+            self.confirm_lease()
+            try:
+                return self._save(extra, wait=wait)
+            except HpcshardError as error:
+                if not self._was_outage(error):
+                    raise
 
     def flags(self) -> int:
         """The state of this rank's background save and lease, as bits."""
@@ -107,9 +106,14 @@ class RunFolder:
         """Wait for the commit of a background save, if one is under way."""
         pending, self._pending = self._pending, None
         if pending:
-            step, self.saved_step = self.saved_step, self._committed_step
-            pending.finish()
-            self.saved_step = self._committed_step = step
+            step, self.saved_step = self.saved_step, self.committed_step
+            try:
+                pending.finish()
+            except HpcshardError as error:
+                if self._was_outage(error):
+                    return
+                raise
+            self.saved_step = self.committed_step = step
             self.save_seconds = pending.ended_at - self._started_at
 
     def close(self) -> None:
@@ -166,7 +170,7 @@ class RunFolder:
                     self._tidy_up(path, index, damaged)
             if not isinstance(extra, dict | None):
                 raise HpcshardError(f"the `extra` of {path} must be a dict for a run to resume")
-            self.saved_step = self._committed_step = index.step
+            self.saved_step = self.committed_step = index.step
             return extra or {}
         if damaged:  # They stay where they are, so that a relaunch stops here too.
             raise _nothing_good(self._path, list(map(str, damaged.values())))
@@ -183,6 +187,31 @@ class RunFolder:
         if not resumed.is_symlink():
             with explained("clean", resumed):
                 folders.remove_strays(resumed)
+
+    def _save(self, extra: Mapping[str, Any], *, wait: bool) -> None:
+        assert self._saver is not None, "the run folder is not open"
+        self._started_at, step = time.monotonic(), self._engine.steps_taken
+        self._outages = self._lease.outages if self._lease else 0
+        in_background = self._asynchronous and not wait
+        path = folders.step_folder(self._path, step)
+        save = self._saver.capture(path, extra, snapshot=in_background)
+        if in_background:
+            self._pending = BackgroundSave(save, self._commit, self._world)
+        else:
+            save.complete(self._world, self._commit)
+            self.committed_step, self.save_seconds = step, time.monotonic() - self._started_at
+        self.saved_step = step
+
+    def _was_outage(self, error: HpcshardError) -> bool:
+        """Whether a save failed because the file system went away. Waits until it is back."""
+        is_back = False
+        if self._lease:
+            with contextlib.suppress(HpcshardError):  # The save's own error is raised instead.
+                self._lease.confirm()
+                is_back = self._lease.outages > self._outages
+        if is_back:
+            self._world.warn(f"a save was lost to an outage, and the run goes on: {error}")
+        return self._world.broadcast(is_back)
 
     def _commit(self, save: Save) -> None:
         """Runs in the background too, so it uses no MPI."""

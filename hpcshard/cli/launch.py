@@ -46,7 +46,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--grace", "SECONDS", float, 300, "for the job to save and exit when asked to")
     add("--hostfile", "FILE", Path, None, "the hosts, outside Slurm; edit it to resize the job")
     add("--settle", "SECONDS", float, 3, "for which an edited hostfile must stay unchanged")
-    add("--hold", "SECONDS", float, 600, "to wait for hosts while there are too few")
+    add("--hold", "SECONDS", float, 600, "to wait for hosts, or for a file system that is away")
     add("--launcher", "COMMAND", str, None, "with any options, as in 'srun --cpu-bind=cores'")
     add("--state-dir", "DIR", Path, ".", "a folder that all nodes can write")
 

@@ -18,6 +18,8 @@ import msgspec
 T = TypeVar("T")
 
 MAILBOX_VARIABLE = "HPCSHARD_MAILBOX"
+EARLIER_RUNS_VARIABLE = "HPCSHARD_EARLIER_RUNS"
+"""Set to the mailbox's `earlier_runs` if there are any: a job cannot tell missing from away."""
 HANG_TIMEOUT_VARIABLE = "HPCSHARD_HANG_TIMEOUT"
 
 STOPPED_EARLY = 75
@@ -83,6 +85,10 @@ class Status(msgspec.Struct, frozen=True, rename={"resize": "wish"}):
     """Counts up for as long as rank 0's watchdog is alive."""
     resize: ResizeRequest | None = None
     """Set if it stopped in order to be relaunched."""
+    checkpoint: int | msgspec.UnsetType = msgspec.UNSET
+    """The step of the newest committed checkpoint, or 0. `saved_step` may be ahead of it."""
+    mount: str | msgspec.UnsetType = msgspec.UNSET
+    """The file system that held the folder."""
 
 
 class Mailbox:
@@ -96,6 +102,8 @@ class Mailbox:
         self.folder = folder
         self._request = folder / "request"
         self.available_hosts = folder / "offer.json"
+        self.earlier_runs = folder / "earlier.json"
+        """The last status of each run folder in the launches before."""
 
     def create(self) -> None:
         # NFS may go on denying a new file for a minute, but shows new content at the next open.

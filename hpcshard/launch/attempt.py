@@ -15,6 +15,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
+
+from hpcshard.checkpoint.outage import mount_of
 from hpcshard.core.clock import Stopwatch
 from hpcshard.core.errors import HpcshardError
 from hpcshard.core.records import HUNG, STOPPED_EARLY, Mailbox, Status, decisive
@@ -230,6 +233,8 @@ class Attempt:
         self._was_asked = False
         self._statuses: dict[tuple[int, str], Status] = {}
         self._has_spread_stop = False
+        self._mounts: dict[str, str | None] = {}
+        """Of each run folder as seen from this host, which need not have it at all."""
         self._forced_status: int | None = None
         """The exit status of a launch that the supervisor ended."""
         self._start_up, self._delay = Stopwatch(), Stopwatch()
@@ -265,8 +270,15 @@ class Attempt:
         statuses = list(self._statuses.values())
         return Outcome(self._forced_status or exit_status, statuses, self._was_asked, seconds)
 
+    def visible_runs(self) -> list[Status]:
+        """The statuses of the runs whose folders this host has seen, each with its mount here."""
+        seen = ((status, self._mounts[status.folder]) for status in self._statuses.values())
+        return [msgspec.structs.replace(it, mount=mount) for it, mount in seen if mount is not None]
+
     def _read_status(self) -> Status | None:
         self._statuses |= self._mailbox.statuses()
+        for folder in {folder for _, folder in self._statuses} - self._mounts.keys():
+            self._mounts[folder] = mount_of(Path(folder)) if os.access(folder, os.W_OK) else None
         return decisive(self._statuses.values())
 
     def _on_signal(self, so_far: list[signal.Signals]) -> None:

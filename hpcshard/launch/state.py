@@ -9,6 +9,7 @@ from pathlib import Path
 
 import msgspec
 
+from hpcshard.checkpoint.outage import is_cut_off, mount_of
 from hpcshard.core.errors import HpcshardError
 from hpcshard.core.records import (
     Mailbox,
@@ -108,17 +109,26 @@ class StateFolder:
                 f"cannot write in {parent}: {error.strerror}. Name a folder that all nodes share "
                 "with --state-dir"
             ) from None
-        self._file = self.path / "ledger.json"
+        self._file, self._mount = self.path / "ledger.json", mount_of(self.path)
         self.state = read_record(self._file, RestartState) or RestartState(threads)
 
     def next_mailbox(self) -> Mailbox:
         """A new one for each launch, so that a rank that outlived its own cannot confuse it."""
-        shutil.rmtree(self.path / str(self.state.launches), ignore_errors=True)
+        last = Mailbox(self.path / str(self.state.launches))
+        runs = read_record(last.earlier_runs, dict[str, Status]) or {}
+        runs |= {status.folder: status for status in last.statuses().values()}
         self.state.launches += 1
         mailbox = Mailbox(self.path / str(self.state.launches))
         mailbox.create()
+        if runs:
+            write_record(mailbox.earlier_runs, runs)
         self.save()
+        shutil.rmtree(last.folder, ignore_errors=True)
         return mailbox
+
+    def is_away(self) -> bool:
+        is_read_only = os.access(self.path, os.F_OK) and not os.access(self.path, os.W_OK)
+        return is_read_only or is_cut_off(self._file, self._mount)
 
     def save(self) -> None:
         write_record(self._file, self.state)

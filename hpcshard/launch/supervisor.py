@@ -3,11 +3,14 @@
 import os
 import shlex
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 
+from hpcshard.checkpoint import outage
 from hpcshard.core.checks import counted
 from hpcshard.core.errors import HpcshardError
 from hpcshard.core.records import (
+    EARLIER_RUNS_VARIABLE,
     HANG_TIMEOUT_VARIABLE,
     MAILBOX_VARIABLE,
     STOPPED_EARLY,
@@ -60,6 +63,8 @@ class Supervisor:
         self._usable: list[Host] = []
         self._running: list[Host] = []
         self._lost: set[str] = set()
+        self._runs: dict[str, Status] = {}
+        self._working_folder = os.path.realpath(os.curdir)
         self._will_return = False
 
     def run(self) -> int:
@@ -74,6 +79,8 @@ class Supervisor:
 
     def _launch_once(self) -> int | None:
         self._running = self._wait_for_hosts()
+        if away := self._wait_for_folders():
+            return self._leave(self._scheduler.state(), f"{away} is out of reach")
         if self._signals.received:
             return self._leave(self._scheduler.state(), "a signal came between launches")
         if not self._running:
@@ -88,6 +95,8 @@ class Supervisor:
         self._publish_hosts(mailbox)
         variables = dict.fromkeys(THREAD_VARIABLES, str(threads))
         variables[MAILBOX_VARIABLE] = str(mailbox.folder)
+        if mailbox.earlier_runs.exists():
+            variables[EARLIER_RUNS_VARIABLE] = str(mailbox.earlier_runs)
         if options.hang_timeout:
             variables[HANG_TIMEOUT_VARIABLE] = str(options.hang_timeout)
         if "PYTHONUNBUFFERED" not in os.environ:  # Or a rank that is killed takes its log along.
@@ -107,6 +116,7 @@ class Supervisor:
         finally:
             process.end()
             self._reaper.sweep()
+        self._runs |= {status.folder: status for status in attempt.visible_runs()}
         if outcome.status or limit:  # One that was ended for being slow earns the next more time.
             self._state.note_startup(attempt.startup_seconds)
         return outcome, process.error_text()
@@ -176,6 +186,9 @@ class Supervisor:
 
     def _after_failure(self, outcome: Outcome, error: str, *, has_advanced: bool) -> int | None:
         state, most = self._state, self._options.max_restarts
+        if away := self._away():  # No fault of the job's, so it costs none of its tries.
+            say(f"failed with status {outcome.exit_status} while {away} was out of reach")
+            return None
         self._probe()
         left = {host.name for host in self._scheduler.hosts()} - self._lost
         if gone := [host.name for host in self._running if host.name not in left]:
@@ -237,13 +250,32 @@ class Supervisor:
                 say(f"the job was not requeued: {error}. Submit it again to go on")
 
     def _keep_state(self) -> None:
-        self._folder.save()
+        with suppress(OSError):  # An outage must not keep the job from being requeued.
+            self._folder.save()
         self._will_return = True
 
     def _probe(self) -> None:
         lost = unreachable(self._scheduler.hosts(), self._launcher, self._folder.path)
         self._lost = {host.name for host in lost}
         self._reaper.sweep()
+
+    def _away(self) -> str | None:
+        """A folder of the job's whose file system has gone away, if there is one."""
+        if self._folder.is_away():
+            return str(self._folder.path)
+        return next((name for name, status in self._runs.items() if outage.is_away(status)), None)
+
+    def _wait_for_folders(self) -> str | None:
+        """Returns the one that is still away on a signal, or after --hold."""
+        if away := self._away():
+            say(f"{away} is out of reach. Holding for up to {self._options.hold:g} s")
+            give_up = time.monotonic() + self._options.hold
+            while away and time.monotonic() < give_up and not self._signals.received:
+                time.sleep(outage.LOOK_SECONDS)
+                away = self._away()
+            with suppress(OSError):  # After a remount, the old one leads nowhere.
+                os.chdir(self._working_folder)
+        return away
 
     def _wait_for_hosts(self) -> list[Host]:
         """Where to launch. Empty on a signal, or if too few hosts are left for too long."""

@@ -134,7 +134,8 @@ class JobControl:
         """Whether this rank has a reason not to take `step`. Call it before every step."""
         self._reason = None
         if self._deadline:
-            self._reason = self._status.stop_request(folder.saved_step)
+            self._status.note_saves(folder.saved_step, folder.committed_step)
+            self._reason = self._status.stop_request()
             if self._deadline.is_near(step, folder.save_seconds):
                 self._reason = "the allocation's time limit is near"
         if number := self._signals.received:

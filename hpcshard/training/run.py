@@ -32,7 +32,7 @@ from hpcshard.training.control import (
 from hpcshard.training.logger import RunLogger
 from hpcshard.training.sampler import Sampler, settings_of
 from hpcshard.training.saves import RunSaver
-from hpcshard.training.status import Ending, RunStatus
+from hpcshard.training.status import Ending, RunStatus, wait_for_earlier_run
 from hpcshard.training.trace import traced_steps
 
 _NEXT_STEP, _WAY_OUT = "the run's next step", "the way out of the run's loop"
@@ -123,13 +123,18 @@ class Run:
             resources.callback(self._signals.restore)
             self._signals.listen(speaks=world.rank == 0, lingers=not world.spans_job)
             threads = resources.enter_context(ExitStack())  # The watchdog outlasts the files.
+            with world.failing_together():
+                if world.rank == 0:
+                    wait_for_earlier_run(self._dir, lambda: bool(self._signals.received))
             self._clock.lap()  # The logger times the resume from here.
             restored = self._folder.open()
             resources.callback(self._folder.abandon)
             self.extra.update(restored or {})
             self._reached = self._entered_at = step = engine.steps_taken
             timeout, member = world.broadcast((self._hang_timeout, mpi().COMM_WORLD.rank))
-            self._status = status = RunStatus(self._dir, step, world.size, timeout, member)
+            self._status = status = RunStatus(
+                self._dir, step, world.size, timeout, member, self._folder.committed_step
+            )
             self._logger = RunLogger(
                 engine,
                 self._sampler,
@@ -334,6 +339,7 @@ class Run:
     def _save_changes(self, *, edits_possible: bool = True) -> None:
         if self._engine.steps_taken >= self._reached:  # Or an older one was loaded, to evaluate it.
             self._saver.save_changes(self.extra, edits_possible=edits_possible)
+            self._status.note_saves(self._folder.saved_step, self._folder.committed_step)
 
     def _saves_on(self, exit: SystemExit) -> bool:
         """Whether an exit from the block counts as its end. If not, and work is lost, say so."""

@@ -57,10 +57,10 @@ class RunSaver:
     def save_changes(self, extra: Any, *, edits_possible: bool = True) -> None:
         """Commit whatever the last save lacks: steps, or a script's edits."""
         with self._engine.clock.checkpoint:
+            self._folder.finish_pending()
             is_saved = self._folder.saved_step == self._engine.steps_taken
             if not is_saved or (edits_possible and self._was_edited(self._checked(extra)[0])):
                 self.save(extra, wait=True)
-            self._folder.finish_pending()
 
     def _note_saved(self, extra_hash: bytes, *, hash_state: bool) -> None:
         """A state that was not hashed counts as edited."""

@@ -4,16 +4,20 @@
 """
 
 import os
+import socket
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, TypedDict
 
 import msgspec
 
+from hpcshard.checkpoint import outage
 from hpcshard.core.clock import PHASES
 from hpcshard.core.errors import HpcshardError
 from hpcshard.core.records import (
+    EARLIER_RUNS_VARIABLE,
     MAILBOX_VARIABLE,
     Mailbox,
     ResizeRequest,
@@ -101,13 +105,21 @@ class RunStatus:
     """
 
     def __init__(
-        self, run: Path, step: int, ranks: int, hang_timeout: float | None, member: int = 0
+        self,
+        run: Path,
+        step: int,
+        ranks: int,
+        hang_timeout: float | None,
+        member: int = 0,
+        checkpoint: int | None = None,
     ) -> None:
         self.run, self.first_step, self.hang_timeout = run, step, hang_timeout
         self._ranks, self._member = ranks, member
         given = os.environ.get(MAILBOX_VARIABLE)
         self._mailbox = Mailbox(Path(given)) if given else None
-        self._status = Status("running", str(run), step, step, hang_timeout=hang_timeout)
+        self._status = Status(
+            "running", str(run), step, step, hang_timeout=hang_timeout, checkpoint=checkpoint or 0
+        )
         self._lock = threading.Lock()  # The watchdog posts from its own thread.
         self._next_poll = self._next_beat = 0.0
         self._request: str | None = None
@@ -136,17 +148,21 @@ class RunStatus:
         self.write_launch()
         with self._warn_once:
             (self.run / _STOP_RECORD).unlink(missing_ok=True)
-        self._post()
+        self._post(mount=outage.mount_of(self.run))
 
     def write_launch(self) -> None:
         with self._warn_of_record:
             self._path.parent.mkdir(exist_ok=True)
             write_record(self._path, self.launch)
 
-    def stop_request(self, saved_step: int | None) -> str | None:
-        """Why the supervisor wants a stop, if it does. Also tells it of a new checkpoint."""
-        if saved_step is not None and saved_step != self._status.saved_step:
-            self._post(saved_step=saved_step)
+    def note_saves(self, saved_step: int | None, committed_step: int | None) -> None:
+        """Tell the supervisor of a new checkpoint, begun or committed."""
+        now = self.first_step if saved_step is None else saved_step, committed_step or 0
+        if self.launch and now != (self._status.saved_step, self._status.checkpoint):
+            self._post(saved_step=now[0], checkpoint=now[1])
+
+    def stop_request(self) -> str | None:
+        """Why the supervisor wants a stop, if it does."""
         if self._mailbox and self._request is None and time.monotonic() >= self._next_poll:
             self._next_poll = time.monotonic() + _POLL_SECONDS
             with self._warn_once:
@@ -201,6 +217,23 @@ class RunStatus:
             self._status = msgspec.structs.replace(self._status, **changes)
             if self._mailbox:
                 self._mailbox.post(self._status, self._member)
+
+
+def wait_for_earlier_run(run: Path, is_stopping: Callable[[], bool]) -> None:
+    """Raise unless the folder holds what the supervisor's earlier launches left in it, in time."""
+    if not (given := os.environ.get(EARLIER_RUNS_VARIABLE)):
+        return
+
+    def is_gone() -> bool:
+        runs = read_record(Path(given), dict[str, Status])
+        return runs is None or (str(run) in runs and outage.is_away(runs[str(run)]))
+
+    if not outage.wait_out(run, is_gone, is_stopping):
+        raise HpcshardError(
+            f"{run} lacks what this job saved there before or is read-only, or else {given} cannot "
+            f"be read. Check that their file systems are mounted on {socket.gethostname()}. To "
+            "start over on purpose, start `hpcshard launch` anew"
+        )
 
 
 def read_launches(run: Path) -> dict[int, Launch]:
