@@ -51,7 +51,7 @@ def our_update(mesh, size, dtype):
     engine, touched = opt._engine, np.ones(len(grads), bool)
     rules, device = engine.settings.rules, engine.device
     return timed(
-        lambda: engine._updater.apply(rules, [1e-3], engine.counters.updates, 1.0, touched),
+        lambda: engine._updater.apply(rules, [1e-3], engine.counters, 1.0, touched),
         device.synchronize,
     )
 

@@ -24,6 +24,7 @@ _HOMES = {
     "HpcshardError": "core.errors",
     "LossScale": "sharding.loss_scale",
     "Mesh": "comm.mesh",
+    "Muon": "sharding.muon",
     "Pipeline": "pipeline.pipeline",
     "Run": "training.run",
     "Sampler": "training.sampler",
@@ -46,6 +47,7 @@ if TYPE_CHECKING:
     from hpcshard.core.errors import HpcshardError as HpcshardError
     from hpcshard.pipeline.pipeline import Pipeline as Pipeline
     from hpcshard.sharding.loss_scale import LossScale as LossScale
+    from hpcshard.sharding.muon import Muon as Muon
     from hpcshard.sharding.optimizer import ShardedOptimizer as ShardedOptimizer
     from hpcshard.sharding.rules import SGD as SGD
     from hpcshard.sharding.rules import Adam as Adam

@@ -19,19 +19,20 @@ import xxhash
 from msgspec import Meta, Struct
 
 from hpcshard.checkpoint.files import damage, open_regular, read_into
-from hpcshard.checkpoint.values import MAX_DIMENSIONS, array_keys, dtype_named, known_dtype
 from hpcshard.core.dtypes import DTYPES, wide
 from hpcshard.core.errors import HpcshardError
 from hpcshard.core.grid import Grid
+from hpcshard.core.values import MAX_DIMENSIONS, array_keys, dtype_named, known_dtype
 from hpcshard.core.version import VERSION
 
-FORMAT = 1
+FORMAT = 2
 INDEX_NAME = "hpcshard-index.json"
-PART_NAME = r"(stage|arrays)[0-9]{1,9}"
+PART_NAME = r"(stage|frozen|state|arrays)[0-9]{1,9}"
 SUFFIX = r"(\.[0-9a-f]{8})?"
 
 WEIGHT = "weight"
 """The slot that every store has."""
+MASTER = "master"
 
 CHECKSUM_BYTES = 8
 STAMP_BYTES = 16
@@ -45,6 +46,7 @@ _FORMAT_FIELD = re.compile(rb'\{\s*"format":\s*([0-9]{1,9})\s*,')
 _FIRST_LINE = b'{"format": %d, "xxh3": "%s",\n'
 
 Count: TypeAlias = Annotated[int, Meta(ge=0, le=_MAX_COUNT)]
+Id: TypeAlias = Annotated[str, Meta(pattern=r"^[0-9a-f]{32}\Z")]
 
 
 class Slot(Struct, frozen=True):
@@ -76,6 +78,8 @@ class Part(Struct, frozen=True, dict=True):
     """The bytes under one checksum. Blocks start afresh with each slice."""
     stamp_at: Count
     stores: dict[str, Store]
+    id: Id | None = None
+    """Of the checkpoint that wrote the files, if this one has only links to them."""
 
     @cached_property
     def first_blocks(self) -> dict[tuple[str, str], list[int]]:
@@ -138,12 +142,12 @@ class DynamicScale(Struct, frozen=True):
 class Index(Struct, frozen=True, kw_only=True):
     """What a checkpoint holds. Unknown keys are ignored, so that later releases can add some."""
 
-    id: Annotated[str, Meta(pattern=r"^[0-9a-f]{32}\Z")]
+    format: int = FORMAT
+    id: Id
     suffix: Annotated[str, Meta(pattern=rf"^{SUFFIX}\Z")]
     """Sets the files' names apart from those of a checkpoint that this one replaced."""
     step: Count
     time: str
-    rule: str
     loss_scale: DynamicScale | None = None
     sampler: dict[str, Any] | None = None
     environment: dict[str, str]
@@ -152,10 +156,16 @@ class Index(Struct, frozen=True, kw_only=True):
     parameters: dict[str, Entry]
     updates: dict[str, Count]
     """For each trained parameter, how often it has been updated."""
+    rules: dict[str, str]
+    """For each trained parameter."""
+    state: dict[str, Any]
+    """For each parameter whose rule needs it whole: its state, encoded."""
+    frozen: dict[str, str]
+    """The hash of each parameter that lies in a part of frozen weights."""
     ties: dict[str, str]
     buffers: dict[str, Entry]
     arrays: dict[str, Entry]
-    """Those that `extra` and `attachments` refer to."""
+    """Those that `state`, `extra` and `attachments` refer to."""
     extra: Any = None
     attachments: tuple[dict[str, Any], ...]
     """For each pipeline stage."""
@@ -212,7 +222,8 @@ def index_bytes(index: Index) -> bytes:
         raise HpcshardError(f"this state cannot be saved: {error}") from None
     # As in `parse_index`, the text is the standard library's work.
     encoder = json.JSONEncoder(default=msgspec.to_builtins, allow_nan=False, separators=(",", ":"))
-    lines = (f'"{k}": {encoder.encode(v)}' for k, v in msgspec.structs.asdict(index).items())
+    fields = msgspec.structs.asdict(index)
+    lines = (f'"{key}": {encoder.encode(fields[key])}' for key in fields if key != "format")
     data = sealed((",\n".join(lines) + "}\n").encode())
     if len(data) > MAX_INDEX_BYTES:
         raise HpcshardError(
@@ -222,9 +233,13 @@ def index_bytes(index: Index) -> bytes:
     return data
 
 
-def sealed(body: bytes) -> bytes:
+def sealed(body: bytes, format: int = FORMAT) -> bytes:
     """Put the first line, with its checksum, before all the others."""
-    return _FIRST_LINE % (FORMAT, xxhash.xxh3_128_hexdigest(body).encode()) + body
+    return _first_line(body, format) + body
+
+
+def _first_line(body: bytes, format: int) -> bytes:
+    return _FIRST_LINE % (format, xxhash.xxh3_128_hexdigest(body, seed=format - 1).encode())
 
 
 def read_index(folder: Path) -> Index:
@@ -241,14 +256,15 @@ def read_index_bytes(folder: Path) -> bytes:
     finally:
         os.close(descriptor)
     found = _FORMAT_FIELD.match(data)
-    if found and int(found[1]) > FORMAT and not _is_one_bit_off(bytes(data)):
+    format = int(found[1]) if found else 0
+    if format > FORMAT and not _is_one_bit_off(bytes(data)):
         raise HpcshardError(
-            f"{path} has checkpoint format {int(found[1])}, which is newer than hpcshard "
+            f"{path} has checkpoint format {format}, which is newer than hpcshard "
             f"{VERSION} can read (format {FORMAT}). Upgrade hpcshard"
         )
     if size > MAX_INDEX_BYTES:
         raise damage(path, f"has {size} bytes, which is more than any index")
-    if data != sealed(bytes(data.partition(b"\n")[2])):
+    if not format or data != sealed(bytes(data.partition(b"\n")[2]), format):
         raise damage(path, "does not match its checksum")
     return bytes(data)
 
@@ -256,23 +272,36 @@ def read_index_bytes(folder: Path) -> bytes:
 def parse_index(data: bytes, folder: Path) -> Index:
     try:
         # msgspec's own parser refuses lone surrogates, which names and `extra` may hold.
-        index = msgspec.convert(json.loads(data), Index)
+        index = msgspec.convert(_migrated(json.loads(data)), Index)
         _check(index)
     except (msgspec.ValidationError, ValueError, RecursionError) as error:
         raise damage(folder / INDEX_NAME, f"is not a valid index ({str(error)[:300]})") from None
     return index
 
 
-def _is_one_bit_off(data: bytes) -> bool:
-    """Whether this is a sound index of this format, but for one bit of its first line.
+class _FirstFormat(Struct):
+    """Format 1 had one rule for all parameters, and frozen weights among the others."""
 
-    The checksum leaves the format's number out, and one bit turns a 1 into a 3, 5 or 9. A later
-    format must compute its checksum otherwise, so that it is never taken for such an index.
+    rule: str
+    updates: dict[str, Any]
+
+
+def _migrated(fields: Any) -> Any:
+    if fields["format"] != 1:
+        return fields
+    old = msgspec.convert(fields, _FirstFormat)
+    return fields | {"rules": dict.fromkeys(old.updates, old.rule), "state": {}, "frozen": {}}
+
+
+def _is_one_bit_off(data: bytes) -> bool:
+    """Whether this is a sound index of a known format, but for one bit of its first line.
+
+    Each format seeds its checksum otherwise, so a newer one is never taken for such an index.
     """
     first, _, body = data.partition(b"\n")
-    expected = sealed(body).partition(b"\n")[0]
-    difference = int.from_bytes(first, "big") ^ int.from_bytes(expected, "big")
-    return difference.bit_count() == 1
+    lines = (_first_line(body, format)[:-1] for format in range(1, FORMAT + 1))
+    found = int.from_bytes(first, "big")
+    return any((found ^ int.from_bytes(line, "big")).bit_count() == 1 for line in lines)
 
 
 def _check(index: Index) -> None:
@@ -296,7 +325,12 @@ def _check(index: Index) -> None:
         _require(name in index.parameters or name in index.buffers, f"{alias!r} is tied to nothing")
     for name, uses in Counter([*index.parameters, *index.ties, *index.buffers]).items():
         _require(uses == 1, f"{name!r} names more than one parameter, alias or buffer")
-    for value in (index.extra, *(v for stage in index.attachments for v in stage.values())):
+    _require(index.rules.keys() == index.updates.keys(), "a trained parameter has no rule")
+    for names in (index.updates, index.state, index.frozen):
+        _require(names.keys() <= index.parameters.keys(), "a name is not a parameter's")
+    _require(all(isinstance(slots, dict) for slots in index.state.values()), "a bad state")
+    attached = (value for stage in index.attachments for value in stage.values())
+    for value in (index.extra, *attached, *index.state.values()):
         _require(index.arrays.keys() >= set(array_keys(value)), "a value names no array")
 
 

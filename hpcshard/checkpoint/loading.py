@@ -8,19 +8,20 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from hpcshard.checkpoint.frozen import frozen_files_of
 from hpcshard.checkpoint.index import Entry, Index, parse_index, read_index_bytes
 from hpcshard.checkpoint.plan import Copy, plan_reads
 from hpcshard.checkpoint.reader import Reader
 from hpcshard.checkpoint.saving import Snapshot, environment_of
-from hpcshard.checkpoint.values import array_keys, bytes_of, decode, known_dtype, name_of
 from hpcshard.comm.consensus import Group
 from hpcshard.core.checks import listed
 from hpcshard.core.dtypes import DTYPES, HostArray
 from hpcshard.core.errors import HpcshardError
+from hpcshard.core.values import array_keys, bytes_of, decode, known_dtype, name_of
 from hpcshard.sharding.engine import Engine
 from hpcshard.sharding.layout import Bucket
 from hpcshard.sharding.loss_scale import LossScale
-from hpcshard.sharding.rules import UPDATE_RULES
+from hpcshard.sharding.rules import title_of
 from hpcshard.sharding.state import MASTER, WEIGHT, ResumeHistory
 
 T = TypeVar("T")
@@ -50,6 +51,7 @@ def load_checkpoint(
             for _, copies in plan:
                 for span, _ in copies:
                     reader.check(span.part, span.file)
+            states = _whole_states(reader, engine)
             rollback = _Rollback(engine, attachments)
         try:
             with world.failing_together():
@@ -64,6 +66,9 @@ def load_checkpoint(
 
     for name, array in buffers.items():
         engine.buffers[name].restore(array)
+    for name in list(states):  # One at a time, since a rule may copy what it gets.
+        engine.whole.optimizer_of[name].restore(name, states.pop(name))
+    frozen_files_of(engine).remember(folder, index)
     _restore_counts(index, engine)
     engine.discard_step()
     engine.all_gather_params()
@@ -74,7 +79,7 @@ def load_checkpoint(
 class _Rollback:
     """What a load overwrites, kept because data are verified only where they land.
 
-    Before the first update, as on a resume, that is only the weights.
+    Before the first update, as on a resume, that is only the weights and masters.
     """
 
     def __init__(self, engine: Engine, attachments: Iterable[str]) -> None:
@@ -84,7 +89,8 @@ class _Rollback:
             (
                 (bucket, slot)
                 for bucket in engine.layout.stored_buckets
-                for slot in ([WEIGHT] if self._is_fresh else engine.slots(bucket))
+                for slot in engine.slots(bucket)
+                if slot in (WEIGHT, MASTER) or not self._is_fresh
             ),
         )
         self._snapshot.take()
@@ -95,8 +101,7 @@ class _Rollback:
         self._snapshot.restore()
         if self._is_fresh:
             for bucket in engine.layout.updated_buckets:
-                engine.seed_master(bucket)
-                for slot in engine.settings.moments:
+                for slot in engine.slots(bucket).keys() - {WEIGHT, MASTER}:
                     zeros = np.zeros(bucket.slice_length, engine.slots(bucket)[slot])
                     engine.write(bucket, slot, zeros)
         for name, value in self._attachments.items():
@@ -120,11 +125,22 @@ def _read_slices(reader: Reader, engine: Engine, bucket: Bucket, copies: list[Co
             engine.write(bucket, slot, values)
 
 
+def _whole_states(reader: Reader, engine: Engine) -> dict[str, dict[str, Any]]:
+    """Of the whole tensors that this rank updates. One that was frozen starts afresh."""
+    index, held = reader.index, engine.whole.held
+    return {
+        name: decode(index.state.get(name, {}), lambda key: reader.array(index.arrays[key]))
+        for name in held
+        if name in index.state or engine.counters.updates[held[name]]
+    }
+
+
 def _restore_counts(index: Index, engine: Engine) -> None:
-    moments, updates = set(engine.settings.moments), np.zeros_like(engine.counters.updates)
+    moments, updates = engine.settings.moments, np.zeros_like(engine.counters.updates)
     for number, tensor in enumerate(engine.layout.tensors):
         name = tensor.tie or tensor.name
-        has_moments = index.store_of(index.parameters[name]).slots.keys() >= moments
+        saved_slots = index.store_of(index.parameters[name]).slots
+        has_moments = saved_slots.keys() >= set(moments.get(tensor.rule, ()))
         goes_on = has_moments and tensor.stored and not tensor.frozen
         updates[number] = index.updates.get(name, 0) if goes_on else 0
     counters = replace(engine.counters, step=index.step, updates=updates)
@@ -185,12 +201,13 @@ def _check_model(folder: Path, index: Index, engine: Engine) -> None:
         if saved != here:
             problems = "; ".join(_differences(noun, saved, here))
             raise HpcshardError(f"{folder} is a checkpoint of another model: {problems}. {_REMEDY}")
-    if index.rule != engine.update_rule.name:
-        titles = {rule.name: rule.title for rule in UPDATE_RULES.values()}
-        raise HpcshardError(
-            f"{folder} holds the state of {titles.get(index.rule, repr(index.rule))}, but this "
-            f"optimizer's rule is {engine.update_rule.title}. {_REMEDY}"
-        )
+    with engine.comms.world.failing_together():  # Each stage knows only its own rules.
+        for name, rule in engine.rule_names().items():
+            if (saved_rule := index.rules.get(name, rule)) != rule:
+                raise HpcshardError(
+                    f"{folder} holds the state of {title_of(saved_rule)}, but this optimizer's "
+                    f"rule is {title_of(rule)}, for {name!r}. {_REMEDY}"
+                )
 
 
 def _check_sampler(folder: Path, index: Index, sampler: Mapping[str, int] | None) -> None:

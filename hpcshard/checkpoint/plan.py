@@ -7,6 +7,8 @@ from typing import NamedTuple
 from hpcshard.checkpoint.index import Entry, Index, Piece
 from hpcshard.sharding.layout import Bucket, Layout, owned_segments
 
+_FROZEN = "frozen"
+
 
 class Span(NamedTuple):
     """Elements [start, start + length) of one saved slice."""
@@ -32,11 +34,16 @@ def stores_of(layout: Layout) -> dict[str, list[Bucket]]:
     for bucket in layout.stored_buckets:
         first = layout.first_tensor(bucket)
         if not first.is_alias:
-            stores[f"{bucket.dtype}-frozen" if first.frozen else bucket.dtype].append(bucket)
+            stores[f"{bucket.dtype}-{_FROZEN if first.frozen else first.rule}"].append(bucket)
     return dict(stores)
 
 
-def entries_of(layout: Layout, part: str) -> dict[str, Entry]:
+def part_of(store: str, stage: int) -> str:
+    """Frozen weights have files of their own, which checkpoints can share."""
+    return f"{_FROZEN if store.endswith(_FROZEN) else 'stage'}{stage}"
+
+
+def entries_of(layout: Layout, stage: int) -> dict[str, Entry]:
     places = {
         bucket.index: (store, number)
         for store, buckets in stores_of(layout).items()
@@ -47,7 +54,9 @@ def entries_of(layout: Layout, part: str) -> dict[str, Entry]:
         if not tensor.is_alias:
             pieces = tuple(Piece(places[b.index][1], s.offset, s.length) for b, s in segments)
             store = places[segments[0][0].index][0]
-            entries[tensor.name] = Entry(tensor.dtype, tensor.shape, part, store, pieces)
+            entries[tensor.name] = Entry(
+                tensor.dtype, tensor.shape, part_of(store, stage), store, pieces
+            )
     return entries
 
 

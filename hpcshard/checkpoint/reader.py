@@ -28,9 +28,9 @@ from hpcshard.checkpoint.index import (
     read_index,
 )
 from hpcshard.checkpoint.plan import Span, spans_of
-from hpcshard.checkpoint.values import bytes_of, known_dtype
 from hpcshard.core.dtypes import HostArray
 from hpcshard.core.errors import HpcshardError
+from hpcshard.core.values import bytes_of, known_dtype
 
 _OPEN_FILES = 64
 _READ_BYTES = 1 << 20  # Still in the cache when it is hashed.
@@ -44,7 +44,7 @@ class _DataFile:
     def __init__(self, folder: Path, index: Index, part: str, number: int) -> None:
         self.path = folder / file_name(part, number, index.suffix)
         self._part = index.parts[part]
-        self._key = file_key(index.id, part, number)
+        self._key = file_key(self._part.id or index.id, part, number)
         self._descriptor, self._size = open_regular(self.path)
         self.close = weakref.finalize(self, os.close, self._descriptor)
         self._last_block = (-1, memoryview(b""))
@@ -124,12 +124,12 @@ class Reader:
             self.check(span.part, span.file)  # Before memory goes to a size that no file backs.
         return self._fill(np.empty(entry.shape, known_dtype(entry.dtype)), entry, 0)
 
-    def pieces(self, entry: Entry) -> Iterator[HostArray]:
-        """An array's elements in C order, a few MiB at a time."""
-        dtype, size = known_dtype(entry.dtype), entry.size
-        step = max(_PIECE_BYTES // dtype.itemsize, 1)
+    def pieces(self, entry: Entry, slot: str = WEIGHT) -> Iterator[HostArray]:
+        """An array's elements in C order, a few MiB at a time. All its slots are cut alike."""
+        dtype, size = known_dtype(self.index.store_of(entry).slots[slot].dtype), entry.size
+        step = max(_PIECE_BYTES // known_dtype(entry.dtype).itemsize, 1)
         for start in range(0, size, step):
-            yield self._fill(np.empty(min(step, size - start), dtype), entry, start)
+            yield self._fill(np.empty(min(step, size - start), dtype), entry, start, slot)
 
     def verify(self, part: str, number: int) -> None:
         """Check every byte of one file."""
@@ -145,10 +145,10 @@ class Reader:
                         span = Span(part, number, store_name, bucket, start, length)
                         file.read(span, slot_name, buffer[: length * itemsize])
 
-    def _fill(self, out: HostArray, entry: Entry, start: int) -> HostArray:
+    def _fill(self, out: HostArray, entry: Entry, start: int, slot: str = WEIGHT) -> HostArray:
         rest = out.reshape(-1)
         for span in spans_of(self.index, entry, start, start + out.size):
-            self.read(span, WEIGHT, rest[: span.length])
+            self.read(span, slot, rest[: span.length])
             rest = rest[span.length :]
         return out
 

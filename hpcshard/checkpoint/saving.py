@@ -8,14 +8,17 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 import threadpoolctl
 
 from hpcshard.checkpoint.files import created, write_at
 from hpcshard.checkpoint.folders import Destination
+from hpcshard.checkpoint.frozen import Links, frozen_files_of, frozen_hashes
 from hpcshard.checkpoint.index import (
     WEIGHT,
     DynamicScale,
@@ -28,12 +31,12 @@ from hpcshard.checkpoint.index import (
     file_name,
     index_bytes,
 )
-from hpcshard.checkpoint.plan import entries_of, stores_of
-from hpcshard.checkpoint.values import encode, host_copy, name_of
+from hpcshard.checkpoint.plan import entries_of, part_of, stores_of
 from hpcshard.checkpoint.writer import FileTemplate, Slices, StoreShape, template_of, write_file
 from hpcshard.comm.consensus import Group
 from hpcshard.core.dtypes import DTYPES, HostArray
 from hpcshard.core.errors import HpcshardError
+from hpcshard.core.values import encode, host_copy, name_of
 from hpcshard.core.version import VERSION
 from hpcshard.sharding.engine import Engine
 from hpcshard.sharding.layout import Bucket
@@ -95,11 +98,14 @@ class _File:
 
 
 @dataclass
-class _StageReport:
-    """What a stage's first replica tells rank 0 at each save."""
+class _Report:
+    """What a rank tells rank 0 at each save. Most of it comes from each stage's first replica."""
 
     parts: dict[str, Part] = field(default_factory=dict)
     updates: dict[str, int] = field(default_factory=dict)
+    rules: dict[str, str] = field(default_factory=dict)
+    state: dict[str, Any] = field(default_factory=dict)
+    frozen: dict[str, str] = field(default_factory=dict)
     ties: dict[str, str] = field(default_factory=dict)
     buffers: dict[str, Entry] = field(default_factory=dict)
     arrays: dict[str, Entry] = field(default_factory=dict)
@@ -109,13 +115,21 @@ class _StageReport:
 class Save:
     """A captured state on its way to disk. Only rank 0 has the index."""
 
-    def __init__(self, destination: Destination, files: list[_File], index: Index | None) -> None:
+    def __init__(
+        self,
+        destination: Destination,
+        files: list[_File],
+        index: Index | None,
+        unverified: Links | None,
+    ) -> None:
         self.destination, self.index = destination, index
-        self._files = files
+        self._files, self._unverified = files, unverified
         self.cancelled = threading.Event()
 
     def write(self) -> None:
         to = self.destination
+        if self._unverified:
+            self._unverified.verify()
         if self.index:
             data = index_bytes(self.index)
             with created(to.index_path) as descriptor:
@@ -164,101 +178,146 @@ class Saver:
     ) -> None:
         self._engine, self._sampler = engine, None if sampler is None else dict(sampler)
         comms = engine.comms
-        self._part = f"stage{comms.pipeline.rank}"
         self._stores = stores_of(engine.layout)
-        shapes = tuple(
-            StoreShape(
-                name,
-                tuple(bucket.slice_length for bucket in buckets),
-                tuple(engine.slots(buckets[0]).items()),
-            )
-            for name, buckets in self._stores.items()
-        )
-        self._template = template_of(engine.layout.replicas, shapes) if shapes else None
-        buckets = (bucket for buckets in self._stores.values() for bucket in buckets)
-        slices = ((bucket, slot) for bucket in buckets for slot in engine.slots(bucket))
+        self._parts: dict[bool, tuple[str, FileTemplate]] = {}
+        """The stage's name and template for its frozen weights, and for the others."""
+        for frozen in (False, True):
+            if stores := self._stores_that_are(frozen):
+                shapes = tuple(
+                    StoreShape(
+                        name,
+                        tuple(bucket.slice_length for bucket in buckets),
+                        tuple(engine.slots(buckets[0]).items()),
+                    )
+                    for name, buckets in stores.items()
+                )
+                part = part_of(shapes[0].name, comms.pipeline.rank)
+                self._parts[frozen] = part, template_of(engine.layout.replicas, shapes)
         with comms.world.failing_together():
+            slices = self._slices(frozen=False)
             self._snapshot = Snapshot(engine, slices, reused=True) if snapshots else None
         self._parameters: dict[str, Entry] = {}
         if comms.replicas.rank == 0:
-            for entries in comms.pipeline.gather(entries_of(engine.layout, self._part)):
+            for entries in comms.pipeline.gather(entries_of(engine.layout, comms.pipeline.rank)):
                 self._parameters |= entries
         self._environment = environment_of(engine) if comms.world.rank == 0 else {}
 
     def capture(self, path: Path, extra: object, *, snapshot: bool) -> Save:
         """A save of the present state. Without `snapshot`, that must stay until it is written."""
-        engine, comms = self._engine, self._engine.comms
+        engine, world = self._engine, self._engine.comms.world
         engine.wait_for_weights()
-        report = _StageReport(ties=engine.settings.ties | engine.aliases)
-        arrays = _Arrays(comms.pipeline.rank)
-        with comms.world.failing_together():
-            files = self._state_files(snapshot)
-            dumps = {name: attachment.dump() for name, attachment in engine.stateful.items()}
-            buffers = {name: buffer.dump() for name, buffer in engine.buffers.items()}
-            encoded = encode("extra", extra, arrays.keep) if comms.world.rank == 0 else None
-            if comms.replicas.rank == 0:
-                report.attachments = {n: encode(n, v, arrays.keep) for n, v in dumps.items()}
-                for name, value in buffers.items():
-                    report.buffers[name] = arrays.add(host_copy(f"buffer {name!r}", value))
-                files += arrays.files()
-                report.arrays, report.updates = arrays.kept, self._updates()
-                report.parts = {file.part: file.template.part for file in files}
-        reports = comms.pipeline.gather(report) if comms.replicas.rank == 0 else []
-        destination = index = None
-        with comms.world.failing_together():
-            if comms.world.rank == 0:
-                destination = Destination.prepare(path)
-                index = self._index(destination, reports, encoded)
-        return Save(comms.world.broadcast(destination), files, index)
+        for check in engine.save_checks:
+            check()
+        with world.failing_together():
+            files = self._sliced_files(self._snapshot if snapshot else None, frozen=False)
+            report, encoded = self._report(extra, files)
+        reports = world.gather(report)
+        with world.failing_together():
+            destination = Destination.prepare(path) if world.rank == 0 else None
+        to = world.broadcast(destination)
+        index = self._index(to, reports, encoded) if world.rank == 0 else None
+        if not any(tensor.frozen for tensor in engine.model.parameters.values()):
+            return Save(to, files, index, None)
 
-    def _state_files(self, snapshot: bool) -> list[_File]:
-        source: Engine | Snapshot = self._engine
+        shared = frozen_files_of(engine)
+        links = shared.link(engine, index.frozen if index else {}, to, verify=not snapshot)
+        try:
+            with world.failing_together():
+                if not links:
+                    copy = Snapshot(engine, self._slices(frozen=True)) if snapshot else None
+                    files += self._sliced_files(copy, frozen=True)
+        except HpcshardError:
+            Save(to, [], index, None).discard()
+            raise
+        if index:
+            index = _with_links(index, links.index) if links else index
+            shared.remember(to.path, index)
+        return Save(to, files, index, links if snapshot else None)
+
+    def _stores_that_are(self, frozen: bool) -> dict[str, list[Bucket]]:
+        stores = self._stores.items()
+        return {name: found for name, found in stores if (found[0].shard_offset is None) == frozen}
+
+    def _slices(self, *, frozen: bool) -> list[tuple[Bucket, str]]:
+        buckets = chain.from_iterable(self._stores_that_are(frozen).values())
+        return [(bucket, slot) for bucket in buckets for slot in self._engine.slots(bucket)]
+
+    def _sliced_files(self, snapshot: Snapshot | None, *, frozen: bool) -> list[_File]:
         if snapshot:
-            assert self._snapshot is not None
-            source = self._snapshot
-            source.take()
+            snapshot.take()
+        source = snapshot or self._engine
 
         def slices(store: str, slot: str) -> Iterator[HostArray]:
             return (source.read(bucket, slot) for bucket in self._stores[store])
 
-        if self._template is None:  # A stage without parameters.
+        if frozen not in self._parts:
             return []
-        return [_File(self._part, self._engine.slice_index, self._template, slices)]
+        part, template = self._parts[frozen]
+        return [_File(part, self._engine.slice_index, template, slices)]
 
-    def _updates(self) -> dict[str, int]:
-        engine = self._engine
-        counts = zip(engine.layout.tensors, engine.counters.updates.tolist(), strict=True)
-        return {tensor.name: n for tensor, n in counts if not (tensor.frozen or tensor.is_alias)}
+    def _report(self, extra: object, files: list[_File]) -> tuple[_Report, Any]:
+        """With the encoded `extra`. The arrays that this rank has whole join `files`."""
+        engine, comms, whole = self._engine, self._engine.comms, self._engine.whole
+        report = _Report(frozen=frozen_hashes(engine))
+        arrays, state = _Arrays(f"arrays{comms.pipeline.rank}"), _Arrays(f"state{comms.world.rank}")
+        for name, index in whole.held.items():
+            is_own = whole.owners[name] == comms.replicas.rank
+            if is_own and not engine.layout.tensors[index].is_alias:
+                slots = whole.optimizer_of[name].dump(name)
+                report.state[name] = encode(f"the optimizer's state of {name!r}", slots, state.keep)
+        dumps = {name: attachment.dump() for name, attachment in engine.stateful.items()}
+        buffers = {name: buffer.dump() for name, buffer in engine.buffers.items()}
+        encoded = encode("extra", extra, arrays.keep) if comms.world.rank == 0 else None
+        if comms.replicas.rank == 0:
+            report.attachments = {n: encode(n, v, arrays.keep) for n, v in dumps.items()}
+            for name, value in buffers.items():
+                report.buffers[name] = arrays.add(host_copy(f"buffer {name!r}", value))
+            counts = zip(engine.layout.tensors, engine.counters.updates.tolist(), strict=True)
+            report.updates = {t.name: n for t, n in counts if not (t.frozen or t.is_alias)}
+            report.rules, report.ties = engine.rule_names(), engine.settings.ties | engine.aliases
+            report.parts = {name: template.part for name, template in self._parts.values()}
+        whole_files = arrays.files() + state.files()
+        report.parts |= {file.part: file.template.part for file in whole_files}
+        report.arrays = arrays.kept | state.kept
+        files += whole_files
+        return report, encoded
 
-    def _index(self, destination: Destination, reports: list[_StageReport], extra: Any) -> Index:
+    def _index(self, destination: Destination, reports: list[_Report], extra: Any) -> Index:
         engine, counters = self._engine, self._engine.counters
         scale = DynamicScale(counters.loss_scale, counters.good_steps)
+        merged: dict[str, Any] = {
+            key: {name: value for report in reports for name, value in vars(report)[key].items()}
+            for key in vars(reports[0]).keys() - {"attachments"}
+        }
         return Index(
             id=destination.id,
             suffix=destination.suffix,
             step=engine.steps_taken,
             time=datetime.now(timezone.utc).isoformat(timespec="seconds"),
-            rule=engine.update_rule.name,
             loss_scale=scale if isinstance(engine.settings.loss_scale, LossScale) else None,
             sampler=self._sampler or engine.history.sampler,
             environment=self._environment,
             history=tuple(Resize(*entry) for entry in engine.history.meshes),
-            parts={name: part for r in reports for name, part in r.parts.items()},
             parameters=self._parameters,
-            updates={name: count for r in reports for name, count in r.updates.items()},
-            ties={alias: name for r in reports for alias, name in r.ties.items()},
-            buffers={name: entry for r in reports for name, entry in r.buffers.items()},
-            arrays={key: entry for r in reports for key, entry in r.arrays.items()},
             extra=extra,
-            attachments=tuple(report.attachments for report in reports),
+            attachments=tuple(r.attachments for r in reports[:: engine.layout.replicas]),
+            **merged,
         )
 
 
-class _Arrays:
-    """A stage's unsharded arrays: one file, with a store for each dtype and a bucket for each."""
+def _with_links(index: Index, linked: Index) -> Index:
+    """`index`, with its frozen weights where `linked` has them."""
+    unwritten = {index.parameters[name].part for name in index.frozen}
+    parts = {name: part for name, part in index.parts.items() if name not in unwritten}
+    parameters = index.parameters | linked.parameters
+    return msgspec.structs.replace(index, parts=parts | linked.parts, parameters=parameters)
 
-    def __init__(self, stage: int) -> None:
-        self._stage, self._part = stage, f"arrays{stage}"
+
+class _Arrays:
+    """Unsliced arrays of one rank: one file, with a store for each dtype and a bucket for each."""
+
+    def __init__(self, part: str) -> None:
+        self._part = part
         self._stores: defaultdict[str, list[HostArray]] = defaultdict(list)
         self.kept: dict[str, Entry] = {}
 
@@ -270,7 +329,7 @@ class _Arrays:
         return Entry(dtype, array.shape, self._part, dtype, (piece,))
 
     def keep(self, array: HostArray) -> str:
-        key = f"{self._stage}.{len(self.kept)}"
+        key = f"{self._part}.{len(self.kept)}"
         self.kept[key] = self.add(array)
         return key
 

@@ -20,8 +20,8 @@ import xxhash
 
 from hpcshard.checkpoint.files import created, write_at
 from hpcshard.checkpoint.index import Part, Slot, Store, block_checksums, first_blocks, gaps
-from hpcshard.checkpoint.values import bytes_of, is_native, known_dtype
 from hpcshard.core.dtypes import HostArray
+from hpcshard.core.values import bytes_of, is_native, known_dtype
 
 _PAGE = 4096
 
@@ -134,7 +134,7 @@ class FileTemplate:
     metadata: list[tuple[int, memoryview]]
 
 
-@functools.lru_cache(4)
+@functools.lru_cache(8)
 def template_of(files: int, shapes: tuple[StoreShape, ...]) -> FileTemplate:
     block, sparse, stores = _block_bytes(shapes), SparseFile(), {}
     with sparse.hdf5() as file:

@@ -14,7 +14,7 @@ from msgspec import to_builtins
 from rich.filesize import decimal
 
 from hpcshard.checkpoint.files import path_of
-from hpcshard.checkpoint.index import FORMAT, INDEX_NAME
+from hpcshard.checkpoint.index import INDEX_NAME
 from hpcshard.checkpoint.reader import Reader, newest_at
 from hpcshard.core.checks import counted
 from hpcshard.core.columns import aligned
@@ -50,12 +50,12 @@ def _facts(reader: Reader) -> dict[str, Any]:
     roles = dict.fromkeys(index.parameters, "frozen") | dict.fromkeys(index.updates, "trained")
     return {
         "path": str(reader.folder),
-        "format": FORMAT,
+        "format": index.format,
         "step": index.step,
         "time": index.time,
         "ranks": mesh.size,
         "mesh": to_builtins(mesh),
-        "rule": index.rule,
+        "rule": ", ".join(sorted(set(index.rules.values()))),
         "parameters": sum(entry.size for entry in index.parameters.values()),
         "files": 1 + sum(part.files for part in index.parts.values()),
         "bytes": index_size + sum(part.files * part.size for part in index.parts.values()),
@@ -67,14 +67,19 @@ def _facts(reader: Reader) -> dict[str, Any]:
             name: {"dtype": entry.dtype, "shape": entry.shape, "role": roles.get(name, "buffer")}
             for name, entry in (index.parameters | index.buffers).items()
         },
+        "rules": index.rules,
         "ties": index.ties,
     }
 
 
 def _tensor_rows(facts: dict[str, Any]) -> list[tuple[str, ...]]:
-    tensors = facts["tensors"]
+    tensors, rules = facts["tensors"], facts["rules"]
+    by = {name: f" by {rule}" for name, rule in rules.items() if rule != facts["rule"]}
     rows = [("tensor", "dtype", "shape", "role")]
-    rows += [(name, t["dtype"], str(t["shape"]), t["role"]) for name, t in tensors.items()]
+    rows += [
+        (name, t["dtype"], str(t["shape"]), t["role"] + by.get(name, ""))
+        for name, t in tensors.items()
+    ]
     return [*rows, *((alias, "", "", f"tied to {name}") for alias, name in facts["ties"].items())]
 
 

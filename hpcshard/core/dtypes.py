@@ -28,6 +28,13 @@ def is_half(dtype: str) -> bool:
     return DTYPES[dtype].itemsize == 2
 
 
+def full_precision(weights: HostArray, masters: HostArray) -> HostArray:
+    """Each master, unless it no longer rounds to its weight, which was then edited."""
+    with np.errstate(over="ignore"):
+        holds = masters.astype(weights.dtype).view(np.uint16) == weights.view(np.uint16)
+    return np.where(holds, masters, weights.astype(masters.dtype))
+
+
 def wide(dtype: str) -> str:
     """The type of a parameter's gradient sums, master copy and moments."""
     return "float32" if is_half(dtype) else dtype

@@ -160,12 +160,13 @@ class CpuDevice:
         self, formula: Formula, operands: Operands, rows: HostArray, table: HostArray
     ) -> None:
         unused = operands.sums[:0]
-        first, second, *_ = (*operands.moments, unused, unused)
+        moments = (*operands.moments, unused, unused, unused)[:3]
         master = unused if operands.master is None else operands.master
-        arrays = (_for_kernels(operands.weights), master, operands.sums, first, second)
+        arrays = (_for_kernels(operands.weights), master, operands.sums, *moments)
+        number = cpu_kernels.FORMULAS.index(formula)
         update = compiled(cpu_kernels.update, NAME_OF[operands.weights.dtype])
         if thread_count() == 1:
-            update(formula == "adam", *arrays, operands.block_tensors, rows, table)
+            update(number, *arrays, operands.block_tensors, rows, table)
             return
         parts = parts_of(operands.sums.size)
 
@@ -173,7 +174,7 @@ class CpuDevice:
             part = parts[index]
             pieces = [array[part] for array in arrays]
             blocks = operands.block_tensors[part.start // BLOCK :][: pieces[0].size // BLOCK]
-            update(formula == "adam", *pieces, blocks, rows, table)
+            update(number, *pieces, blocks, rows, table)
 
         side_by_side(work, len(parts))
 

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable
 from pathlib import Path
 from types import FunctionType
-from typing import Any
+from typing import Any, get_args
 
 import numba
 import numpy as np
@@ -40,6 +40,8 @@ _ELEMENTS = {
     "bfloat16": BFLOAT16,
     "float16": FLOAT16,
 }
+FORMULAS = get_args(interface.Formula)
+_ADAM, _AMSGRAD, _SGD, _LOAD = map(FORMULAS.index, ("adam", "amsgrad", "sgd", "load"))
 _inlined = register_jitable(error_model="numpy", forceinline=True)
 
 
@@ -113,12 +115,13 @@ def copy(target: Any, source: Any) -> None:
 
 
 def update(
-    is_adam: Any,
+    formula: Any,
     weights: Any,
     master: Any,
     sums: Any,
     first: Any,
     second: Any,
+    third: Any,
     block_tensors: Any,
     rows: Any,
     table: Any,
@@ -134,14 +137,25 @@ def update(
             continue
         run = slice(start, block * BLOCK)
         row_values = table[row].astype(sums.dtype)
-        if is_adam:
-            _adam(weights[run], master[run], sums[run], first[run], second[run], row_values)
+        w, m, s = weights[run], master[run], sums[run]
+        if formula == _ADAM:
+            _adam(w, m, s, first[run], second[run], None, row_values)
+        elif formula == _AMSGRAD:
+            _adam(w, m, s, first[run], second[run], third[run], row_values)
+        elif formula == _SGD:
+            _sgd(w, m, s, first[run], row_values)
+        elif formula == _LOAD:
+            for i in range(s.size):
+                s[i] = _load(w, m, i)
         else:
-            _sgd(weights[run], master[run], sums[run], first[run], row_values)
+            for i in range(s.size):
+                _store(w, m, i, s[i])
 
 
 @_inlined
-def _adam(weights: Any, master: Any, sums: Any, first: Any, second: Any, row: Any) -> None:
+def _adam(
+    weights: Any, master: Any, sums: Any, first: Any, second: Any, largest: Any, row: Any
+) -> None:
     scale, decay = row[Column.SCALE.value], row[Column.L2_DECAY.value]
     first_rate, second_rate = row[Column.FIRST_RATE.value], row[Column.SECOND_RATE.value]
     beta2, correction = row[Column.MOMENTUM.value], row[Column.SECOND_CORRECTION.value]
@@ -155,6 +169,8 @@ def _adam(weights: Any, master: Any, sums: Any, first: Any, second: Any, row: An
         mean = first[i] + (gradient - first[i]) * first_rate
         square = second[i] * beta2 + (second_rate * gradient) * gradient
         first[i], second[i] = mean, square
+        if largest is not None:
+            square = largest[i] = largest[i] if largest[i] > square else square
         change = step_size * (mean / (np.sqrt(square) * correction + eps))
         _store(weights, master, i, weight * shrink - change)
 
@@ -204,7 +220,7 @@ def compiled(kernel: Callable[..., None], dtype: str) -> Callable[..., None]:
         "add": (sums, term, scalar, term, scalar, flag, flag, bins),
         "add_squares": (bins, sums),
         "copy": (element[::1], term),
-        "update": (flag, element[::1], sums, sums, sums, sums, indices, indices, table),
+        "update": (types.int64, element[::1], *[sums] * 5, indices, indices, table),
     }[kernel.__name__]
     # Ranks compile at the same moment, and Numba's cache index is not safe when they add
     # different signatures to one function. So each signature is a function of its own.

@@ -207,10 +207,12 @@ class CudaDevice:
 
     def update(self, formula: Formula, operands: Operands, rows: Array, table: Array) -> None:
         weights = operands.weights
-        first, second, *_ = (*operands.moments, None, None)
-        arrays = (weights, operands.master, operands.sums, first, second, operands.block_tensors)
+        moments = (*operands.moments, None, None, None)[:3]
+        arrays = (weights, operands.master, operands.sums, *moments, operands.block_tensors)
         addresses = (0 if array is None else array.data.ptr for array in (*arrays, rows, table))
-        self._sweep(formula, weights.dtype, weights.size, words(*addresses, weights.size))
+        self._sweep(
+            f"{formula}_update", weights.dtype, weights.size, words(*addresses, weights.size)
+        )
 
     def _sweep(self, kernel: str, dtype: np.dtype[Any], count: int, *arguments: object) -> None:
         """Launch a thread for each vector in `count` elements."""

@@ -5,7 +5,7 @@ import struct
 from array import array
 from collections.abc import Sequence
 from importlib import resources
-from typing import Any
+from typing import Any, get_args
 
 import cupy
 import numpy as np
@@ -13,7 +13,7 @@ import numpy as np
 from hpcshard.core import exact
 from hpcshard.core.dtypes import DTYPES, wide
 from hpcshard.core.errors import HpcshardError
-from hpcshard.device.interface import BLOCK, Column
+from hpcshard.device.interface import BLOCK, Column, Formula
 
 THREADS = 256
 VECTOR_BYTES = 16
@@ -25,7 +25,8 @@ PIECE_FIELDS = 5
 TEAM = 8
 """Threads that share a norm block."""
 
-NAMES = ("pack_few", "pack_many", "ordered_sum", "add_squares", "adam", "sgd")
+NAMES: tuple[str, ...] = ("pack_few", "pack_many", "ordered_sum", "add_squares")
+NAMES += tuple(f"{formula}_update" for formula in get_args(Formula))
 
 
 def source() -> str:

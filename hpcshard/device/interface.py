@@ -17,7 +17,9 @@ BLOCK = 128
 
 WHOLE = slice(None)
 
-Formula = Literal["adam", "sgd"]
+Formula = Literal["adam", "amsgrad", "sgd", "load", "store"]
+"""The last two serve rules that run elsewhere: they copy the weights, at full precision, into the
+sums and back."""
 T = TypeVar("T")
 
 

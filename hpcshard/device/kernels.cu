@@ -235,7 +235,7 @@ KERNEL add_squares(Bits* bins, const Wide* __restrict__ values, Index block_coun
 
 struct Operands {
     Stored* weights;
-    Wide *master, *sums, *first, *second;
+    Wide *master, *sums, *first, *second, *third;
     const int *block_tensors, *rows;
     const double* table;
     Index size;
@@ -271,13 +271,14 @@ __device__ __forceinline__ void store_weights(const Operands& on, Index i, Vecto
 __device__ __forceinline__ float root(float value) { return sqrtf(value); }
 __device__ __forceinline__ double root(double value) { return sqrt(value); }
 
-KERNEL adam(const Operands on) {
+template <bool IS_AMSGRAD> __device__ __forceinline__ void adam(const Operands& on) {
     const Index i = first_element();
     const double* row = row_for(on, i);
     if (!row) return;
     const Vector<Wide> sums = load(on.sums + i);
     Vector<Wide> first = load(on.first + i), second = load(on.second + i);
-    Vector<Wide> weights = load_weights(on, i);
+    Vector<Wide> weights = load_weights(on, i), largest;
+    if (IS_AMSGRAD) largest = load(on.third + i);
     const Wide scale = row[SCALE], decay = row[L2_DECAY];
     const Wide first_rate = row[FIRST_RATE], second_rate = row[SECOND_RATE];
     const Wide beta2 = row[MOMENTUM], correction = row[SECOND_CORRECTION];
@@ -288,15 +289,31 @@ KERNEL adam(const Operands on) {
         if (decay != 0) gradient = gradient + decay * weights.at[k];
         first.at[k] = first.at[k] + (gradient - first.at[k]) * first_rate;
         second.at[k] = second.at[k] * beta2 + (second_rate * gradient) * gradient;
-        const Wide change = step_size * (first.at[k] / (root(second.at[k]) * correction + eps));
+        Wide square = second.at[k];
+        if (IS_AMSGRAD) square = largest.at[k] = largest.at[k] > square ? largest.at[k] : square;
+        const Wide change = step_size * (first.at[k] / (root(square) * correction + eps));
         weights.at[k] = weights.at[k] * shrink - change;
     }
     store(on.first + i, first);
     store(on.second + i, second);
+    if (IS_AMSGRAD) store(on.third + i, largest);
     store_weights(on, i, weights);
 }
 
-KERNEL sgd(const Operands on) {
+KERNEL adam_update(const Operands on) { adam<false>(on); }
+KERNEL amsgrad_update(const Operands on) { adam<true>(on); }
+
+KERNEL load_update(const Operands on) {
+    const Index i = first_element();
+    if (row_for(on, i)) store(on.sums + i, load_weights(on, i));
+}
+
+KERNEL store_update(const Operands on) {
+    const Index i = first_element();
+    if (row_for(on, i)) store_weights(on, i, load(on.sums + i));
+}
+
+KERNEL sgd_update(const Operands on) {
     const Index i = first_element();
     const double* row = row_for(on, i);
     if (!row) return;

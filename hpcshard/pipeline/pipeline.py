@@ -54,7 +54,7 @@ class Pipeline(EngineOwner):
             A rank calls only its own. Parameters are named `<layer>.<key>`.
         loss: `(output, target, scale)` -> the mean loss, and the gradient of `scale` times it.
         mesh: The ranks that share the work. Its pipeline axis gives the number of stages.
-        rule: An AdamW, Adam or SGD.
+        rule: As for ShardedOptimizer.
         schedule: "gpipe", "1f1b", "interleaved" or "zero-bubble". All give the same bits.
         chunks: How many parts of the model a stage holds when interleaved. 2 by default.
         costs: A number for each layer, by which the stages are balanced. Equal by default.

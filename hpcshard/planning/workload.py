@@ -13,6 +13,7 @@ from hpcshard.checkpoint.index import WEIGHT, Index
 from hpcshard.core.dtypes import DTYPES, is_half, wide
 from hpcshard.core.errors import HpcshardError
 from hpcshard.core.grid import Grid
+from hpcshard.core.values import array_keys
 from hpcshard.sharding.assignment import Assignment
 from hpcshard.sharding.layout import Tensor
 from hpcshard.sharding.model import first_matches
@@ -205,7 +206,10 @@ def _presum(index: Index) -> int | None:
 def _moments(index: Index) -> int:
     trained = (index.parameters[name] for name in index.updates)
     counts = (len(index.store_of(e).slots.keys() - {WEIGHT}) - is_half(e.dtype) for e in trained)
-    return max(counts, default=0)
+    whole = sum(index.arrays[key].size for key in array_keys(list(index.state.values())))
+    per_element = round(whole / max(sum(index.parameters[name].size for name in index.state), 1))
+    # A whole tensor's owner also has a copy of its weights and its gradient.
+    return max(*counts, per_element + 2 if index.state else 0, 0)
 
 
 def parse_count(name: str, text: str, most: int, least: int = 1) -> int:

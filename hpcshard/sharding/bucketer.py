@@ -50,9 +50,10 @@ class BufferPool:
     ) -> None:
         self._device, self._buffer_bytes = device, buffer_bytes
         buckets = layout.reduced_buckets
-        # Each bucket in flight has an inbox and may be packed; each dtype has one being filled.
+        # Each bucket in flight has an inbox and may be packed; each kind has one being filled.
         in_flight = (1 + two_levels) * MAX_IN_FLIGHT[device.kind]
-        self._kept = 2 * in_flight + len({bucket.dtype for bucket in buckets})
+        kinds = {(bucket.dtype, layout.first_tensor(bucket).rule) for bucket in buckets}
+        self._kept = 2 * in_flight + len(kinds)
         packed = sum(bucket.packed for bucket in buckets)
         needed = buffers_in_use(
             device.kind, grid, len(buckets), packed, native=native, two_levels=two_levels

@@ -30,7 +30,7 @@ from hpcshard.sharding.layout import (
     wire_itemsize,
 )
 from hpcshard.sharding.loss_scale import LossScale, next_scale
-from hpcshard.sharding.model import plan_model, tensors_of
+from hpcshard.sharding.model import plan_model, rule_numbers, tensors_of
 from hpcshard.sharding.overlap import OverlappedGather, WaitingViews, can_overlap
 from hpcshard.sharding.params import FlatParams, Params
 from hpcshard.sharding.reduce_scatter import (
@@ -40,12 +40,13 @@ from hpcshard.sharding.reduce_scatter import (
     ReduceScatter,
 )
 from hpcshard.sharding.reducer import Reducer, Stage1Reducer, Stage2Reducer
-from hpcshard.sharding.rules import Rule, comparable, learning_rate, update_rule_of
+from hpcshard.sharding.rules import WHOLE, Rule, comparable, learning_rate, update_rule_of
 from hpcshard.sharding.settings import MIB, Settings
 from hpcshard.sharding.state import Counters, ResumeHistory, SlotShards, Stateful
 from hpcshard.sharding.ties import Ties
 from hpcshard.sharding.two_level import TwoLevelReduceScatter
 from hpcshard.sharding.update import Updater
+from hpcshard.sharding.whole import WholeTensors
 
 _CLIP_EPS = 1e-6  # As in torch.nn.utils.clip_grad_norm_.
 
@@ -103,9 +104,19 @@ class Engine:
         self.settings, self.comms, self.device, self.clock = settings, comms, device, Clock()
         self.optimizer_device = device.host() if settings.offload else device
         """Where masters and moments live, and the update runs."""
-        self.update_rule = update_rule_of(settings.rules[0])
         self.model = plan_model(comms.pipeline.allgather(tensors), settings.ties, settings.frozen)
-        own = self.model.stages[comms.pipeline.rank]
+        numbers = rule_numbers(self.model, settings.group_patterns)
+        own = list(self.model.stages[comms.pipeline.rank])
+        rule_of = [numbers[tensor.tie or tensor.name] for tensor in own]
+        kinds = [update_rule_of(rule).name for rule in settings.rules]
+        own = [
+            t if t.frozen else replace(t, rule=kinds[n]) for t, n in zip(own, rule_of, strict=True)
+        ]
+        if WHOLE.name in kinds and self.optimizer_device is not device:
+            raise HpcshardError(
+                "offload=True is for Adam, AdamW and SGD, whose bits are the same on the CPU. "
+                "Do without it, or without the other rules"
+            )
         cap = choose_bucket(own, settings, device, comms) if choose_bucket else None
         layout, bucket_bytes = _agreed_layout(own, settings, device, comms, cap)
         self.layout, self.transport = layout, transport_for(device, comms.world)
@@ -126,7 +137,10 @@ class Engine:
             self._ties = Ties(self.model, layout, comms.pipeline, device, self.transport)
             self._shard = shard = GradShard(layout, device)
             self._slots = slots = SlotShards(layout, flat, settings.moments, self.optimizer_device)
-            self._updater = Updater(self.model, layout, settings, slots, shard, self.clock, overlap)
+            self.whole = whole = WholeTensors(
+                layout, settings.rules, rule_of, comms, flat, shard, self.transport, self.clock
+            )
+            self._updater = Updater(layout, rule_of, slots, shard, whole, self.clock, overlap)
             pool = BufferPool(
                 device, layout, bucket_bytes, grid, native=native, two_levels=two_levels
             )
@@ -137,10 +151,10 @@ class Engine:
         self._reducer: Reducer = reducer(context, shard, scatter)
 
         self.params = Params(self.views({name: name for name in flat.params}), device)
-        self.slice_index = flat.slice_index
-        self.slots, self.owned, self.seed_master = slots.slots, slots.owned, slots.seed_master
+        self.slice_index, self.hash_of = flat.slice_index, flat.hash_of
+        self.slots, self.owned = slots.slots, slots.owned
         self.read, self.write = slots.read, slots.write
-        """These five give checkpoints this rank's slices. See SlotShards."""
+        """These four give checkpoints this rank's slices. See SlotShards."""
         self.meets_every_round = self._reducer.meets_every_round
         scaling = settings.loss_scale
         scale = scaling.init_scale if isinstance(scaling, LossScale) else scaling
@@ -158,6 +172,8 @@ class Engine:
         """Further names of parameters or buffers, which an adapter ties by itself. For exports."""
         self.framework_waits: list[Callable[[], None]] = []
         """Each finishes the work on the weights that a framework has queued on its own streams."""
+        self.save_checks: list[Callable[[], None]] = []
+        """Each is collective, and raises on all ranks if the state is not fit to be saved."""
 
         flat.start_from(params)
         self._ties.share(flat.whole)
@@ -235,7 +251,7 @@ class Engine:
                 skipped = not math.isfinite(norm)
                 if not skipped:
                     clip = min(1.0, (self.settings.clip_norm or math.inf) / (norm + _CLIP_EPS))
-                    self._updater.apply(rules, rates, before.updates, to_mean * clip, touched)
+                    self._updater.apply(rules, rates, before, to_mean * clip, touched)
             finally:
                 self._reducer.clear()
         with self.clock.gather:
@@ -271,6 +287,11 @@ class Engine:
     @property
     def steps_taken(self) -> int:
         return self.counters.step
+
+    def rule_names(self) -> dict[str, str]:
+        """For each trained parameter that this stage holds, its rule as checkpoints name it."""
+        names = {t.tie or t.name: t.rule for t in self.layout.tensors if not t.frozen}
+        return names | {name: found.name for name, found in self.whole.optimizer_of.items()}
 
     def digest(self) -> str:
         """Collective."""

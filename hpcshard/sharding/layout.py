@@ -44,6 +44,8 @@ class Tensor:
     """For every use of a tied weight, its own included: the weight's name."""
     stored: bool = True
     """False for a use whose weights another tensor of this stage holds."""
+    rule: str = ""
+    """The name of its UpdateRule, unless it is frozen."""
 
     @property
     def size(self) -> int:
@@ -133,7 +135,7 @@ class Layout:
         return xxhash.xxh3_128_hexdigest(ascii(self).encode())
 
     def first_tensor(self, bucket: Bucket) -> Tensor:
-        """A bucket's tensors agree on being frozen, stored, tied and aliases."""
+        """A bucket's tensors agree on their rule, and on being frozen, stored, tied and aliases."""
         return self.tensors[bucket.segments[0].tensor]
 
     def shard_lengths(self, buckets: Sequence[Bucket]) -> dict[str, int]:
@@ -242,7 +244,7 @@ def _draft_buckets(
     tensors: Sequence[Tensor], capacities: dict[str, int], own_share: float
 ) -> list[_Draft]:
     drafts: list[_Draft] = []
-    filling: dict[tuple[str, int, bool], _Draft] = {}
+    filling: dict[tuple[str, int, bool, str], _Draft] = {}
     for index in reversed(range(len(tensors))):
         tensor = tensors[index]
         size, capacity = tensor.size, capacities[tensor.dtype]
@@ -254,7 +256,7 @@ def _draft_buckets(
                 length = min(capacity, size - start)
                 drafts.append(_Draft(False, [Segment(index, start, length, 0)], length))
             continue
-        kind = (tensor.dtype, tensor.chunk, tensor.frozen)
+        kind = (tensor.dtype, tensor.chunk, tensor.frozen, tensor.rule)
         if kind not in filling or filling[kind].used + size > capacity:
             filling[kind] = _Draft(True, [], 0)
             drafts.append(filling[kind])

@@ -92,6 +92,12 @@ def plan_model(
     )
 
 
+def rule_numbers(model: Model, patterns: Mapping[str, int]) -> dict[str, int]:
+    """For each parameter, the number that goes with its first pattern, or else 0."""
+    numbers, matches = list(patterns.values()), first_matches("groups", patterns, model.parameters)
+    return {name: numbers[matches[name]] if name in matches else 0 for name in model.parameters}
+
+
 def first_matches(option: str, patterns: Iterable[str], names: Collection[str]) -> dict[str, int]:
     """For each name that matches, the index of its first pattern. A pattern is a name or a glob."""
     known = set(names)

@@ -44,7 +44,7 @@ class ShardedOptimizer(EngineOwner):
     Args:
         params: Names and arrays, in the order of the forward pass. They are copied from the first
             replica; train on `opt.params` afterwards. Each pipeline stage passes its own.
-        rule: An AdamW, Adam or SGD.
+        rule: An AdamW, Adam, SGD or Muon, or an object of your own with `lr` and `update`.
         mesh: The ranks that share the work.
         clip_norm: Scale the mean gradient down to at most this norm.
         comm_buffer_mb: The largest bucket, in MiB. The default grows with the number of ranks.
@@ -53,8 +53,9 @@ class ShardedOptimizer(EngineOwner):
         reduction: "ordered", or "native" for MPI_Reduce_scatter_block. Only stage 2 with "ordered"
             gives the same bits on every rank count.
         ties: `{alias: name}` gives each further use of a weight its own gradient name.
-        groups: `{pattern: {argument: value}}` overrides the rule for the parameters whose names
-            match. A pattern is a name or a glob, and the first that matches wins.
+        groups: `{pattern: rule}` gives the parameters whose names match another rule, and
+            `{pattern: {argument: value}}` other settings. A pattern is a name or a glob, and the
+            first that matches wins.
         frozen: Patterns of parameters that are not trained. Their gradients are ignored.
         loss_scale: "dynamic", a LossScale or a number. Multiply gradients by `opt.loss_scale`.
         offload: Keep masters and moments in pinned host memory, and update them on the CPU. The
@@ -72,7 +73,7 @@ class ShardedOptimizer(EngineOwner):
         stage: int = 2,
         reduction: str = "ordered",
         ties: Mapping[str, str] | None = None,
-        groups: Mapping[str, Mapping[str, Any]] | None = None,
+        groups: Mapping[str, Mapping[str, Any] | Rule] | None = None,
         frozen: str | Collection[str] | None = None,
         loss_scale: LossScale | float | str | None = None,
         offload: bool = False,

@@ -15,7 +15,7 @@ from hpcshard.core.digest import model_digest, tensor_digest
 from hpcshard.core.dtypes import DTYPES, Array
 from hpcshard.core.errors import HpcshardError
 from hpcshard.device.interface import Device
-from hpcshard.sharding.layout import MAX_IN_FLIGHT, Bucket, Layout
+from hpcshard.sharding.layout import MAX_IN_FLIGHT, Bucket, Layout, Tensor
 
 _GATHER_TAG = 1
 _DIGEST_PIECE = 1 << 22  # Elements brought to the host at a time.
@@ -63,7 +63,7 @@ class FlatParams:
         slices: Sequence[int],
     ) -> None:
         self._layout, self._comms, self.device, self._transport = layout, comms, device, transport
-        self.slice_index = slices[comms.replicas.rank]
+        self.slices, self.slice_index = slices, slices[comms.replicas.rank]
         self._route = functools.cache(
             functools.partial(routes.all_gather, comms.replicas.rank, comms.teams, slices)
         )
@@ -124,15 +124,16 @@ class FlatParams:
             if others.size:
                 self.device.fill_nan(others)
 
+    def hash_of(self, tensor: Tensor) -> str:
+        """Of this rank's copy."""
+        flat = self.params[tensor.name].reshape(-1)
+        starts = range(0, flat.size, _DIGEST_PIECE)
+        pieces = (self.device.download(flat[at : at + _DIGEST_PIECE]) for at in starts)
+        return tensor_digest(tensor.dtype, tensor.shape, pieces)
+
     def digest(self) -> str:
         """Collective. Every rank hashes its own copy, so that copies which differ are caught."""
-        mine = {}
-        for tensor in self._layout.tensors:
-            if tensor.stored:
-                flat = self.params[tensor.name].reshape(-1)
-                starts = range(0, flat.size, _DIGEST_PIECE)
-                pieces = (self.device.download(flat[at : at + _DIGEST_PIECE]) for at in starts)
-                mine[tensor.tie or tensor.name] = tensor_digest(tensor.dtype, tensor.shape, pieces)
+        mine = {t.tie or t.name: self.hash_of(t) for t in self._layout.tensors if t.stored}
         digests: dict[str, str] = {}
         with self._comms.world.failing_together():
             stages = self._comms.pipeline.allgather(mine)

@@ -30,7 +30,7 @@ class GradShard:
 
     def __init__(self, layout: Layout, device: Device) -> None:
         self._layout, self._device = layout, device
-        flat = {
+        self.flat = flat = {
             dtype: device.zeros(length, DTYPES[wide(dtype)])
             for dtype, length in layout.shard_lengths(layout.reduced_buckets).items()
         }

@@ -1,18 +1,18 @@
 """Update rules, with PyTorch's argument names, defaults and formulas, and learning-rate schedules.
 
-A rule is a frozen dataclass of hyperparameters. Its arithmetic is an UpdateRule, which
-UPDATE_RULES names for it.
+An elementwise rule is a frozen dataclass of hyperparameters. Its arithmetic is an UpdateRule, which
+UPDATE_RULES names for it. Any other needs whole tensors, and a WholeOptimizer runs it.
 """
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, fields, replace
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from dataclasses import KW_ONLY, dataclass, fields, is_dataclass, replace
+from typing import Any, NamedTuple, Protocol, TypeAlias, cast
 
 import numpy as np
 
 from hpcshard.core.checks import listed, non_negative, one_of, whole_number
-from hpcshard.core.dtypes import HostArray
+from hpcshard.core.dtypes import Array, HostArray
 from hpcshard.core.errors import HpcshardError
 from hpcshard.device.interface import Column, Device, Formula, Operands
 
@@ -29,6 +29,7 @@ class Adam:
         betas: The decay rates of the gradient's running mean, and of its square's.
         eps: Added to the root of the latter.
         weight_decay: So many times the weight is added to the gradient.
+        amsgrad: Divide by the root of the largest mean square so far, which takes a third moment.
         maximize: Go up the gradient.
     """
 
@@ -37,10 +38,12 @@ class Adam:
     eps: float = 1e-8
     weight_decay: float = 0.0
     _: KW_ONLY
+    amsgrad: bool = False
     maximize: bool = False
 
     def __post_init__(self) -> None:
         _normalize(self, "eps", "weight_decay")
+        one_of("amsgrad", self.amsgrad, (False, True))
         if not isinstance(self.betas, tuple | list) or len(self.betas) != 2:
             raise HpcshardError(f"betas must be a pair of numbers, not {self.betas!r}")
         betas = tuple(non_negative("each of betas", beta) for beta in self.betas)
@@ -58,6 +61,7 @@ class AdamW(Adam):
         betas: The decay rates of the gradient's running mean, and of its square's.
         eps: Added to the root of the latter.
         weight_decay: Each update shrinks the weight by `lr` times this share.
+        amsgrad: Divide by the root of the largest mean square so far, which takes a third moment.
         maximize: Go up the gradient.
     """
 
@@ -92,7 +96,47 @@ class SGD:
             raise HpcshardError("nesterov=True needs a momentum above 0 and a dampening of 0")
 
 
-Rule: TypeAlias = Adam | SGD
+class TensorRule(Protocol):
+    """A rule of the user's own, which updates one whole tensor at a time."""
+
+    @property
+    def lr(self) -> LearningRate: ...
+
+    def update(self, weight: Array, gradient: Array, state: dict[str, Any], lr: float) -> None:
+        """Change `weight` and `state` in place. See Muon.update."""
+
+
+class WholeOptimizer(Protocol):
+    """Updates whole tensors, and keeps the state of those that this rank holds."""
+
+    name: str
+    """As checkpoints store it."""
+    replicated: bool
+    """Whether one tensor's update may depend on another, so that every replica holds them all."""
+
+    def cost(self, name: str, shape: tuple[int, ...]) -> float:
+        """The time of a tensor's update, in that of one element's under an elementwise rule."""
+
+    def step(self, weights: Mapping[str, Array], gradients: Mapping[str, Array], step: int) -> None:
+        """Update, in place, those of this rank's `weights` that have `gradients`."""
+
+    def dump(self, name: str) -> dict[str, Any]:
+        """A tensor's state, as values that a checkpoint can hold. Arrays may be the live ones."""
+
+    def restore(self, name: str, state: dict[str, Any]) -> None: ...
+
+
+@dataclass(frozen=True)
+class Delegated:
+    """The rule of a parameter group that another library's optimizer updates."""
+
+    optimizer: WholeOptimizer
+    lr: float
+    settings: str
+    """The group's hyperparameters, for ranks to compare."""
+
+
+Rule: TypeAlias = Adam | SGD | TensorRule | Delegated
 
 
 class Case(NamedTuple):
@@ -131,8 +175,9 @@ class UpdateRule(Protocol):
 class FusedRule:
     """Implements UpdateRule by one of the devices' kernels, which take a row for each case."""
 
-    name: Formula
+    name: str
     title: str
+    formula: Formula
     moments: Callable[[Any], tuple[str, ...]]
     coefficients: Callable[[Any, float, int], dict[Column, float]]
 
@@ -143,9 +188,9 @@ class FusedRule:
         for row, case in zip(values, cases, strict=True):
             coefficients = self.coefficients(*case)
             row[list(coefficients)] = list(coefficients.values())
-            row[Column.SCALE] = -scale if case.rule.maximize else scale
+            row[Column.SCALE] = -scale if getattr(case.rule, "maximize", False) else scale
         rows, table = device.upload(case_of), device.upload(values)
-        return lambda operands: device.update(self.name, operands, rows, table)
+        return lambda operands: device.update(self.formula, operands, rows, table)
 
 
 def _adam_coefficients(rule: Adam, lr: float, updates: int) -> dict[Column, float]:
@@ -173,49 +218,101 @@ def _sgd_coefficients(rule: SGD, lr: float, updates: int) -> dict[Column, float]
     }
 
 
+def _sgd_moments(rule: SGD) -> tuple[str, ...]:
+    return ("momentum_buffer",) if rule.momentum else ()
+
+
+_ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")
 UPDATE_RULES: dict[type, UpdateRule] = {
-    Adam: FusedRule(
-        "adam", "Adam or AdamW", lambda _: ("exp_avg", "exp_avg_sq"), _adam_coefficients
-    ),
-    SGD: FusedRule(
-        "sgd", "SGD", lambda rule: ("momentum_buffer",) if rule.momentum else (), _sgd_coefficients
-    ),
+    Adam: FusedRule("adam", "Adam or AdamW", "adam", lambda _: _ADAM_MOMENTS, _adam_coefficients),
+    SGD: FusedRule("sgd", "SGD", "sgd", _sgd_moments, _sgd_coefficients),
 }
+_AMSGRAD = FusedRule(
+    "amsgrad",
+    "Adam or AdamW with amsgrad",
+    "amsgrad",
+    lambda _: (*_ADAM_MOMENTS, "max_exp_avg_sq"),
+    _adam_coefficients,
+)
+WHOLE = FusedRule("whole", "", "store", lambda _: (), lambda *_: {})
+"""For the slices of whole tensors, whose sums have been replaced by their new weights."""
 
 
 def update_rule_of(rule: object) -> UpdateRule:
+    has_update = callable(getattr(rule, "update", None)) and hasattr(rule, "lr")
+    if isinstance(rule, Delegated) or (has_update and not isinstance(rule, type)):
+        return WHOLE
+    if isinstance(rule, Adam) and rule.amsgrad:
+        return _AMSGRAD
     for kind in type(rule).__mro__:
         if kind in UPDATE_RULES:
             return UPDATE_RULES[kind]
-    raise HpcshardError(f"rule must be an hpcshard.AdamW, Adam or SGD object, not {rule!r}")
+    raise HpcshardError(
+        f"rule must be an hpcshard.AdamW, Adam or SGD object, or a Muon, or one of your own with "
+        f"`lr` and `update(weight, gradient, state, lr)`, not {rule!r}"
+    )
 
 
-def moments_of(rules: Sequence[Rule]) -> tuple[str, ...]:
-    """The state that serves all of an optimizer's parameter groups."""
-    return max((update_rule_of(rule).moments(rule) for rule in rules), key=len)
+def title_of(name: str) -> str:
+    """For messages: the rule that a checkpoint knows by `name`."""
+    titles = {rule.name: rule.title for rule in (*UPDATE_RULES.values(), _AMSGRAD)}
+    return titles.get(name, "Muon" if name == "muon" else name)
+
+
+def count_slot(name: str, updates: int) -> dict[str, HostArray]:
+    """What torch keeps beside the moments of the fused rule that has this `name`."""
+    return {} if name == "sgd" else {"step": np.array(updates, np.float32)}
+
+
+def moments_of(rules: Sequence[Rule]) -> dict[str, tuple[str, ...]]:
+    """By the name of an UpdateRule: the state that serves all of its parameter groups."""
+    found = [(update_rule_of(rule).name, update_rule_of(rule).moments(rule)) for rule in rules]
+    return dict(sorted(found, key=lambda item: len(item[1])))
 
 
 def learning_rate(rule: Rule, step: int) -> float:
-    return non_negative(f"lr({step})", rule.lr(step)) if callable(rule.lr) else rule.lr
+    if isinstance(rule, Delegated):
+        return rule.lr
+    lr = rule.lr
+    return non_negative(f"lr({step})", lr(step)) if callable(lr) else non_negative("lr", lr)
 
 
-def overridden(rule: Rule, pattern: str, settings: Mapping[str, Any]) -> Rule:
-    """The rule of the parameter group that `pattern` names."""
-    known = [field.name for field in fields(rule)]
-    if not isinstance(settings, Mapping) or not set(settings) <= set(known):
+def overridden(rule: Any, pattern: str, settings: Any) -> Rule:
+    """The rule of the parameter group that `pattern` names: its own, or `rule` with changes."""
+    known = [field.name for field in fields(rule)] if is_dataclass(rule) else []
+    if isinstance(settings, Mapping) and set(settings) <= set(known):
+        return cast(Rule, replace(rule, **settings) if settings else rule)
+    try:
+        update_rule_of(settings)
+    except HpcshardError:
+        changes = f"a dict with keys among {listed(known)}, or " if known else ""
         raise HpcshardError(
-            f"groups[{pattern!r}] must be a dict with keys among {listed(known)}, not {settings!r}"
-        )
-    return replace(rule, **settings)
+            f"groups[{pattern!r}] must be {changes}a rule, not {settings!r}"
+        ) from None
+    return cast(Rule, settings)
 
 
 def comparable(rule: Rule) -> str:
     """The rule as text that is equal on ranks that agree. Schedules are compared at each step."""
-    values = {name: "a function" if callable(v) else v for name, v in vars(rule).items()}
-    return f"{type(rule).__name__}({', '.join(f'{name}={v}' for name, v in values.items())})"
+    if isinstance(rule, Delegated):
+        return f"{rule.optimizer.name}({rule.settings})"
+    return f"{type(rule).__name__}({plain_values(getattr(rule, '__dict__', {}))})"
 
 
-def _normalize(rule: Rule, *names: str) -> None:
+def plain_values(values: Mapping[str, Any]) -> str:
+    """As text, in which anything but numbers, strings and tuples of them has only its kind."""
+
+    def shown(value: Any) -> object:
+        if isinstance(value, tuple | list):
+            return tuple(map(shown, value))
+        if value is None or isinstance(value, int | float | str):
+            return value
+        return "a function" if callable(value) else f"a {type(value).__name__}"
+
+    return ", ".join(f"{name}={shown(value)}" for name, value in values.items())
+
+
+def _normalize(rule: Adam | SGD, *names: str) -> None:
     one_of("maximize", rule.maximize, (False, True))
     # As Python floats: a NumPy float32 would drag the coefficients down to its precision.
     for name in names if callable(rule.lr) else ("lr", *names):

@@ -42,7 +42,7 @@ class Settings:
         stage: int = 2,
         reduction: str = "ordered",
         ties: Mapping[str, str] | None = None,
-        groups: Mapping[str, Mapping[str, Any]] | None = None,
+        groups: Mapping[str, Mapping[str, Any] | Rule] | None = None,
         frozen: str | Collection[str] | None = None,
         loss_scale: LossScale | float | str | None = None,
         offload: bool = False,
@@ -87,7 +87,7 @@ class Settings:
         return self.stage == 1 or self.reduction == "native"
 
     @property
-    def moments(self) -> tuple[str, ...]:
+    def moments(self) -> dict[str, tuple[str, ...]]:
         return moments_of(self.rules)
 
     def facts(self) -> dict[str, object]:

@@ -1,6 +1,7 @@
 """What outlives a step, and so what a checkpoint saves and restores."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,27 +53,38 @@ class SlotShards:
     """
 
     def __init__(
-        self, layout: Layout, params: FlatParams, moments: tuple[str, ...], device: Device
+        self,
+        layout: Layout,
+        params: FlatParams,
+        moments: Mapping[str, tuple[str, ...]],
+        device: Device,
     ) -> None:
-        self.params, self.moments, self.device = params, moments, device
+        self.params, self.device, self._layout, self._moments = params, device, layout, moments
+        self._offsets: dict[int, int] = {}
+        lengths: Counter[tuple[str, str]] = Counter()
+        for bucket in layout.updated_buckets:
+            self._offsets[bucket.index] = lengths[self._kind(bucket)]
+            lengths[self._kind(bucket)] += bucket.slice_length
         self._shards = {
-            (dtype, slot): device.zeros(length, DTYPES[wide(dtype)])
-            for dtype, length in layout.shard_lengths(layout.updated_buckets).items()
-            for slot in self._trained_slots(dtype)
+            (dtype, rule, slot): device.zeros(length, DTYPES[wide(dtype)])
+            for (dtype, rule), length in lengths.items()
+            for slot in self._trained_slots(dtype, rule)
         }
+
+    def moments(self, bucket: Bucket) -> tuple[str, ...]:
+        return self._moments[self._layout.first_tensor(bucket).rule]
 
     def slots(self, bucket: Bucket) -> dict[str, str]:
         """The name and dtype of each slot that a stored bucket has."""
-        trained = () if bucket.shard_offset is None else self._trained_slots(bucket.dtype)
+        trained = () if bucket.shard_offset is None else self._trained_slots(*self._kind(bucket))
         return {WEIGHT: bucket.dtype} | dict.fromkeys(trained, wide(bucket.dtype))
 
     def owned(self, bucket: Bucket, slot: str) -> Array:
         """A view of this rank's slice, wherever that lives."""
         if slot == WEIGHT:
             return self.params.owned(bucket)
-        start = bucket.shard_offset
-        assert start is not None
-        return self._shards[bucket.dtype, slot][start : start + bucket.slice_length]
+        start = self._offsets[bucket.index]
+        return self._shards[(*self._kind(bucket), slot)][start : start + bucket.slice_length]
 
     def read(self, bucket: Bucket, slot: str, out: HostArray | None = None) -> HostArray:
         """This rank's slice on the host. Without `out`, possibly a view of the live state."""
@@ -89,8 +101,11 @@ class SlotShards:
             master, weights = self.owned(bucket, MASTER), fetch(bucket, WEIGHT)
             self.device.ordered_sum(master, [weights], [1.0], fresh=True)
 
-    def _trained_slots(self, dtype: str) -> tuple[str, ...]:
-        return (MASTER, *self.moments) if is_half(dtype) else self.moments
+    def _kind(self, bucket: Bucket) -> tuple[str, str]:
+        return bucket.dtype, self._layout.first_tensor(bucket).rule
+
+    def _trained_slots(self, dtype: str, rule: str) -> tuple[str, ...]:
+        return (MASTER,) * is_half(dtype) + self._moments[rule]
 
     def _device_of(self, slot: str) -> Device:
         return self.params.device if slot == WEIGHT else self.device

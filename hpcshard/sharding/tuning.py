@@ -58,7 +58,7 @@ def step_seconds(
     tensors: Sequence[Tensor], like: Settings, device: Device, comms: ProcessGroups
 ) -> float:
     """The quickest accumulate + step, by the slowest rank's clock. Collective."""
-    rule = AdamW() if len(like.moments) > 1 else SGD()
+    rule = AdamW() if any(len(names) > 1 for names in like.moments.values()) else SGD()
     plain = replace(like, rules=(rule,), group_patterns={}, ties={}, frozen=(), loss_scale=1.0)
     plain = replace(plain, overlap=False)
     seconds = _timed_steps(tensors, plain, replace(comms, device=device, nodes=1))  # No advice.

@@ -51,6 +51,7 @@ class GradHooks:
         guard: WeightGuard | None,
     ) -> None:
         self._parameters, self._engine = list(parameters.values()), engine
+        self._ids = set(map(id, self._parameters))
         self._device, self._check = engine.device, check
         self._comms, self._has_warned = engine.comms, False
         self._packer = GradPacker(parameters, engine, guard)
@@ -78,11 +79,16 @@ class GradHooks:
         self._packer.clear()
 
     @classmethod
+    def has(cls, parameter: nn.Parameter) -> bool:
+        """Whether any sharded optimizer trains it."""
+        return any(id(parameter) in hooks._ids for hooks in cls._instances)
+
+    @classmethod
     def release(cls, parameters: Mapping[str, nn.Parameter]) -> None:
         """Take these parameters from the optimizers that had them before."""
         taken = set(map(id, parameters.values()))
         for earlier in list(cls._instances):
-            if not taken.isdisjoint(map(id, earlier._parameters)):
+            if not taken.isdisjoint(earlier._ids):
                 earlier.forget_step()
                 earlier._unhook()
                 cls._instances.remove(earlier)
@@ -220,8 +226,8 @@ class GradHooks:
         if any(hooks._has_arrivals and hooks._passes.is_in_this_pass() for hooks in others):
             raise HpcshardError(
                 "one backward pass reached the parameters of two sharded optimizers, whose "
-                "messages would cross. Use one optimizer with two parameter groups, or keep the "
-                "pass to one of them with backward(inputs=...) or requires_grad_(False)"
+                "messages would cross. Shard both in one call, as shard(model, [a, b]), or keep "
+                "the pass to one of them with backward(inputs=...) or requires_grad_(False)"
             )
 
     def _warn_if_meshes_alternate(self) -> None:

@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
-from types import MethodType
+import types
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NoReturn, SupportsFloat, cast
 
 import torch
@@ -14,30 +14,46 @@ from hpcshard.comm.mesh import Mesh, comms_of
 from hpcshard.core.checks import non_negative
 from hpcshard.core.errors import HpcshardError
 from hpcshard.sharding.engine import Engine, StepResult
-from hpcshard.sharding.rules import Rule
 from hpcshard.sharding.state import Stateful
 from hpcshard.sharding.tuning import make_engine
 from hpcshard.torch.arrays import on_current_stream, wait_for_torch
 from hpcshard.torch.grad_hooks import DISCARDED, GradHooks
+from hpcshard.torch.local_training import LocalTrainingCheck
 from hpcshard.torch.malloc import return_free_memory, tunes_malloc
 from hpcshard.torch.module_state import BufferBroadcast, ModuleState
-from hpcshard.torch.param_groups import kind_of, rules_of, settings_of, take_state
+from hpcshard.torch.param_groups import (
+    Member,
+    checked_optimizers,
+    groups_of,
+    members_of,
+    rules_of,
+    settings_of,
+)
 from hpcshard.torch.schedulers import SchedulerState
+from hpcshard.torch.state_dicts import StateDicts
 from hpcshard.torch.validation import UsageChecks, check_mesh, checked_module
 
 
 def shard(
-    model: nn.Module, optimizer: Optimizer, mesh: Mesh | None = None, **options: Any
+    model: nn.Module,
+    optimizer: Optimizer | Sequence[Optimizer],
+    mesh: Mesh | None = None,
+    *,
+    per_tensor: type | Collection[type] = (),
+    **options: Any,
 ) -> "TorchOptimizer":
-    """Split a torch AdamW, Adam or SGD, and the gradients of `model`, over the ranks. Collective.
+    """Split a torch optimizer's state, and the gradients of `model`, over the ranks. Collective.
 
     The optimizer is converted in place and returned, so that its schedulers and hooks go on
     working. Every rank starts from the first one's weights and buffers.
 
     Args:
         model: The plain module, on its final device and in its final dtype.
-        optimizer: One that holds parameters of `model`. Any state that it has is taken over.
+        optimizer: One that holds parameters of `model` and needs no closure, or a list of such,
+            for which one new optimizer is returned. Any state that they have is taken over.
         mesh: The ranks that share the work. By default, all of them.
+        per_tensor: Classes of optimizers from outside torch.optim that update each tensor
+            without regard to the others. The state of any other such is kept whole on every rank.
         options: Those of ShardedOptimizer, such as `clip_norm`, except for `ties`, `groups` and
             `frozen`, which torch's objects already say. And `overlap=True`, with which the
             weights' allgather runs into the next forward pass.
@@ -46,34 +62,67 @@ def shard(
     comms = comms_of(mesh)
     comms.check_same_collective("hpcshard.torch.shard()")
     with comms.world.failing_together():
-        if isinstance(optimizer, TorchOptimizer):
-            raise HpcshardError("this optimizer is sharded already. Call shard once for each")
-        module, kind = checked_module(model), kind_of(optimizer)
-        settings = settings_of(kind, optimizer.param_groups, module.parameters, options)
+        optimizers, module = checked_optimizers(optimizer), checked_module(model)
+        members = members_of(optimizers, module.parameters, per_tensor)
+        settings = settings_of(members, module.parameters, options)
         check_mesh(comms, module.device)
         tunes_malloc()  # A bad value is refused before anything changes.
     kinds = {f"buffer {n!r}": (b.dtype, tuple(b.shape)) for n, b in module.buffers().items()}
     comms.world.require_same("the model's buffers", kinds)
+    replicated = [m.kind.__name__ for m in members if m.whole and m.whole.replicated]
+    comms.world.require_same("per_tensor", {"the list of other optimizers": replicated})
 
-    checks = UsageChecks(module, optimizer.param_groups, settings, comms)
+    checks = UsageChecks(module, groups_of(members), settings, comms)
     engine = make_engine(module.arrays(), settings, comms)
-    with comms.world.failing_together():
-        if any(optimizer.state.values()):
-            take_state(optimizer.state, module.parameters, engine)
-    updates = engine.counters.updates.tolist()
-    comms.world.require_same("the optimizer's state", {"the list of step counts": updates})
+    state = StateDicts(members, module.parameters, engine)
+    state.take_over()
     engine.device.synchronize()  # The old weights are about to be freed.
     GradHooks.release(module.parameters)
     module.adopt(engine.views({name: name for name in module.parameters}))
-    optimizer.state.clear()
     if module.device.type == "cuda":
         torch.cuda.empty_cache()  # CuPy cannot use the memory that the old weights leave there.
     return_free_memory()
+    for name in dict.fromkeys(replicated) if comms.replicas.size > 1 else ():
+        comms.world.warn(
+            f"{name} may couple its tensors, as a global norm does, so every rank runs it whole "
+            f"and keeps all its state. If it treats each tensor alone, pass per_tensor={name}"
+        )
 
-    optimizer.__class__ = TorchOptimizer
-    sharded = cast(TorchOptimizer, optimizer)
-    sharded._set_up(mesh, engine, module, kind, checks)
+    sharded = _converted(members[0]) if isinstance(optimizer, Optimizer) else _joined(members)
+    sharded._set_up_sharding(mesh, engine, module, members, checks, state)
     return sharded
+
+
+def _converted(member: Member) -> "TorchOptimizer":
+    """One that runs its own step keeps its own methods too, such as `train` and `eval`."""
+    kind: Any = member.kind
+    member.optimizer.__class__ = _sharded_class(kind) if member.whole else TorchOptimizer
+    return cast(TorchOptimizer, member.optimizer)
+
+
+@functools.cache
+def _sharded_class(kind: type[Optimizer]) -> type[Optimizer]:
+    """A subclass with TorchOptimizer's methods. As a second base, that would change the layout of
+    some classes' objects, or come between them and their `super()`."""
+    methods = {key: value for key, value in vars(TorchOptimizer).items() if key != "__doc__"}
+    return types.new_class(kind.__name__, (kind,), {}, lambda body: body.update(methods))
+
+
+def _joined(members: Sequence[Member]) -> "TorchOptimizer":
+    """A new optimizer with all their groups, and the defaults that all have."""
+    first, *others = optimizers = [member.optimizer for member in members]
+    joined = Optimizer([{"params": []}], {})
+    joined.param_groups = groups_of(members)
+    joined.defaults = {
+        key: value
+        for key, value in first.defaults.items()
+        if all(key in o.defaults for o in others)
+    }
+    joined.__class__ = TorchOptimizer
+    for optimizer in optimizers:
+        methods = ("step", "state_dict", "load_state_dict", "add_param_group")
+        vars(optimizer).update(dict.fromkeys(methods, _refuse_member))
+    return cast(TorchOptimizer, joined)
 
 
 @functools.cache
@@ -85,15 +134,29 @@ def default_mesh() -> Mesh:
 class TorchOptimizer(Optimizer):
     """What `shard` returns. Each `backward()` is one microbatch, and `step` applies their mean."""
 
-    def _set_up(
-        self, mesh: Mesh, engine: Engine, module: ModuleState, kind: type[Rule], checks: UsageChecks
+    # Private names are mangled, since these methods also go into subclasses of the user's own.
+
+    def _set_up_sharding(
+        self,
+        mesh: Mesh,
+        engine: Engine,
+        module: ModuleState,
+        members: Sequence[Member],
+        checks: UsageChecks,
+        state: StateDicts,
     ) -> None:
-        self.mesh, self._engine, self._module, self._kind = mesh, engine, module, kind
-        frozen = set(engine.settings.frozen)
-        self._trained = {name: p for name, p in module.parameters.items() if name not in frozen}
-        self._checks = checks
-        self._hooks = hooks = GradHooks(self._trained, engine, checks.check_backward, module.guard)
-        self._schedulers = schedulers = SchedulerState(self, engine.comms.world.warn)
+        self.mesh, self._engine, self.__module, self.__members = mesh, engine, module, members
+        self.__joined = [member.optimizer for member in members if member.optimizer is not self]
+        """Those that `shard` was given in a list."""
+        frozen = {name: module.parameters[name] for name in engine.settings.frozen}
+        self.__trained = {name: p for name, p in module.parameters.items() if name not in frozen}
+        self.__checks, self.__state = checks, state
+        self.__hooks = hooks = GradHooks(
+            self.__trained, engine, checks.check_backward, module.guard
+        )
+        self.__schedulers = schedulers = SchedulerState(self, members, engine.comms.world.warn)
+        self.__local_training = LocalTrainingCheck(frozen, engine.comms.replicas)
+        engine.save_checks.append(self.__local_training.check)
 
         def dump() -> dict[str, Any]:
             module.check()
@@ -105,23 +168,26 @@ class TorchOptimizer(Optimizer):
             hooks.forget_step()
 
         engine.stateful["torch"] = Stateful(dump, restore)
+        for number, member in enumerate(members):
+            if member.whole:
+                member.whole.register(engine, f"optimizer{number}")
         engine.aliases.update(module.aliases)
         if engine.device.kind == "cuda":
             engine.framework_waits.append(functools.partial(wait_for_torch, engine.device))
         if module.guard:
             engine.framework_waits.append(module.guard.release_all)
         engine.buffers.update(module.stateful_buffers())
-        self._buffers = BufferBroadcast(module, engine)
-        self._buffers.share()
+        self.__buffers = BufferBroadcast(module, engine)
+        self.__buffers.share()
 
         self._patch_step_function()  # Adds torch's profiling and step hooks.
         if vars(self).pop("step", None):  # A scheduler has wrapped the serial step.
-            self.step = MethodType(_step_for_schedulers, self)  # type: ignore[method-assign]
+            self.step = types.MethodType(_step_for_schedulers, self)  # type: ignore[method-assign]
 
     @property
     def loss_scale(self) -> float:
         """The factor that this step's losses must carry. `backward` applies it."""
-        self._checks.knows_scale = True
+        self.__checks.knows_scale = True
         return self._engine.counters.loss_scale
 
     @property
@@ -141,7 +207,7 @@ class TorchOptimizer(Optimizer):
         """
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise HpcshardError("opt.backward needs a tensor of one element, the microbatch's mean")
-        hooks = self._hooks
+        hooks = self.__hooks
         if hooks.in_block and weight is not None:
             raise HpcshardError("inside `with opt.microbatch(weight=...)`, give the weight there")
         checked = 1.0 if weight is None else non_negative("weight", weight)
@@ -161,9 +227,9 @@ class TorchOptimizer(Optimizer):
         Args:
             weight: What that sum is a mean over. With 0, the microbatch adds nothing.
         """
-        if self._hooks.in_block:
+        if self.__hooks.in_block:
             raise HpcshardError("`with opt.microbatch()` blocks cannot be nested")
-        with self._hooks.microbatch(non_negative("weight", weight), several_passes=True):
+        with self.__hooks.microbatch(non_negative("weight", weight), several_passes=True):
             yield
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -172,11 +238,15 @@ class TorchOptimizer(Optimizer):
         Args:
             closure: Called first. Its result is returned, in place of the step's usual one.
         """
+        step: Callable[..., Any] = self.__step
+        for optimizer in self.__joined:  # Their own hooks and schedulers see this step as theirs.
+            vars(optimizer)["_opt_called"] = True
+            step = functools.partial(Optimizer.profile_hook_step(step), optimizer)
         if closure is None:
-            return self._step()
+            return step()
         with torch.enable_grad():
             loss = closure()
-        self._step()
+        step()
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -185,46 +255,54 @@ class TorchOptimizer(Optimizer):
         Args:
             set_to_none: As in torch, but a parameter with no gradient is left alone either way.
         """
-        if self._hooks.has_microbatches and not self._hooks.in_block:
+        if self.__hooks.has_microbatches and not self.__hooks.in_block:
             raise HpcshardError(DISCARDED)
-        self._checks.expects_zeros = not set_to_none
-        super().zero_grad(set_to_none)
+        self.__checks.expects_zeros = not set_to_none
+        Optimizer.zero_grad(self, set_to_none)
 
     def digest(self) -> str:
         """A hex digest of the parameters that does not depend on the rank count. Collective."""
         with on_current_stream(self._engine.device):
             digest = self._engine.digest()
         with self._engine.comms.world.failing_together():
-            self._module.check()
+            self.__module.check()
         return digest
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: dict[str, Any] | Sequence[dict[str, Any]]) -> None:
         """Take this rank's share of a serial or DDP optimizer's state. Call it on every rank.
 
         Args:
-            state_dict: From a torch optimizer of the same kind, with the same groups.
+            state_dict: From a torch optimizer of the same kind, with the same groups, or from
+                `full_state_dict`. If `shard` was given a list, a list of them.
         """
-        groups = self.param_groups
-        try:
-            if any(
-                ("betas" in group) != ("betas" in groups[0]) for group in state_dict["param_groups"]
-            ):
-                raise HpcshardError("this state_dict belongs to another kind of optimizer")
-            super().load_state_dict(state_dict)
-            rules_of(self._kind, self.param_groups)
-            with on_current_stream(self._engine.device):
-                take_state(self.state, self._module.parameters, self._engine)
-        except HpcshardError:
-            self.param_groups = groups
-            raise
-        finally:
-            self.state.clear()
+        given = [state_dict] if isinstance(state_dict, Mapping) else list(state_dict)
+        if len(given) != len(self.__members) or not all(isinstance(g, Mapping) for g in given):
+            raise HpcshardError(
+                f"pass one state_dict for each of the {len(self.__members)} optimizers that shard "
+                "was given, in a list if there are several"
+            )
+        with on_current_stream(self._engine.device):
+            self.__state.load(given)
+        if self.__joined:
+            self.param_groups = groups_of(self.__members)
+
+    def full_state_dict(self) -> Any:
+        """What the plain optimizer's `load_state_dict` takes, on every rank's CPU. Collective.
+
+        If `shard` was given a list, so is this one. With half-precision weights, the key "masters"
+        has their float32 values by name.
+        """
+        self._engine.comms.check_same_collective("opt.full_state_dict()")
+        with on_current_stream(self._engine.device):
+            state_dicts = self.__state.gather()
+        return state_dicts if self.__joined else state_dicts[0]
 
     def state_dict(self) -> NoReturn:
         raise HpcshardError(
             "each rank holds only a part of this optimizer's state, so it has no state_dict and "
             "cannot be copied or pickled. Save with hpcshard.Run or hpcshard.save(dir, opt), which "
-            "include the model and the schedulers"
+            "include the model and the schedulers. opt.full_state_dict() gathers it for plain "
+            "PyTorch"
         )
 
     __getstate__ = state_dict
@@ -235,13 +313,13 @@ class TorchOptimizer(Optimizer):
             "new optimizer for the same model"
         )
 
-    def _step(self) -> StepResult:
-        engine, hooks = self._engine, self._hooks
+    def __step(self, *_: Optimizer) -> StepResult:
+        engine, hooks = self._engine, self.__hooks
         hooks.prepare_step()
         try:
-            self._schedulers.before_step()
-            rules = rules_of(self._kind, self.param_groups)
-            self._checks.check_step(self.param_groups, rules)
+            self.__schedulers.before_step()
+            rules = rules_of(self.__members)
+            self.__checks.check_step(groups_of(self.__members), rules)
         except HpcshardError as error:
             hooks.refuse(error)
         updates = engine.counters.updates
@@ -253,25 +331,33 @@ class TorchOptimizer(Optimizer):
             raise
         finally:
             hooks.forget_step()
-            self._checks.knows_scale = False
+            self.__checks.knows_scale = False
         # So that autograd refuses stale graphs. Torch 2.4 takes only one tensor at a time.
-        trained = self._trained.values()
+        trained = self.__trained.values()
         for some in trained if torch.__version__ < "2.5" else [trained]:
             torch.autograd.graph.increment_version(some)
-        self._buffers.share()
-        if self._module.guard:
-            self._module.guard.check_step(skipped=result.skipped)
+        self.__buffers.share()
+        if self.__module.guard:
+            self.__module.guard.check_step(skipped=result.skipped)
         if result.step == 1:  # Now, rather than hours later at the first save.
-            self._checks.warn_of_new_buffers()
+            self.__checks.warn_of_new_buffers()
         if not result.skipped:
-            self._checks.warn_of_missed_updates(updates, engine.counters.updates)
+            self.__checks.warn_of_missed_updates(updates, engine.counters.updates)
+        self.__local_training.after_step()
         return result
 
 
 def _step_for_schedulers(optimizer: TorchOptimizer, *args: Any, **kwargs: Any) -> Any:
     """Leaves the marks by which a scheduler checks that the optimizer steps before it does."""
     vars(optimizer)["_opt_called"] = True
-    return TorchOptimizer.step(optimizer, *args, **kwargs)
+    return type(optimizer).step(optimizer, *args, **kwargs)
+
+
+def _refuse_member(*_: Any, **__: Any) -> NoReturn:
+    raise HpcshardError(
+        "this optimizer is now a part of the one that shard returned. Call that one in its place"
+    )
 
 
 vars(_step_for_schedulers)["_wrapped_by_lr_sched"] = True
+vars(_refuse_member)["_wrapped_by_lr_sched"] = True

@@ -1,67 +1,129 @@
-"""Reads a torch optimizer: its parameter groups as rules, and the state that it already has."""
+"""Reads the user's torch optimizers: how each is run, and its parameter groups as rules."""
 
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from inspect import signature
+from inspect import Parameter, signature
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from hpcshard.core.checks import listed
-from hpcshard.core.dtypes import DTYPES, wide
 from hpcshard.core.errors import HpcshardError
-from hpcshard.sharding.engine import Engine
-from hpcshard.sharding.layout import owned_segments
 from hpcshard.sharding.rules import SGD, Adam, AdamW, Rule
 from hpcshard.sharding.settings import Settings
-from hpcshard.torch.arrays import as_array
+from hpcshard.torch.whole import TorchWholeOptimizer
 
 ParamGroups = Sequence[Mapping[str, Any]]
 Parameters = Mapping[str, nn.Parameter]
 
-_RULES: dict[type, type[Rule]] = {
+_FUSED: dict[type, type[Adam | SGD]] = {
     torch.optim.AdamW: AdamW,
     torch.optim.Adam: Adam,
     torch.optim.SGD: SGD,
 }
+"""A subclass may have a formula of its own, so only these classes themselves get the kernels."""
 _TAKEN_FROM_TORCH = {"ties", "groups", "frozen"}
 _OPTIONS = sorted(signature(Settings.checked).parameters.keys() - {"rule", *_TAKEN_FROM_TORCH})
 
 
-def kind_of(optimizer: object) -> type[Rule]:
-    """A subclass may have a formula of its own, so only the three classes themselves pass."""
-    kind = type(optimizer)
-    if kind not in _RULES:
-        raise HpcshardError(
-            f"the optimizer is a {kind.__module__}.{kind.__name__}, which is not supported. "
-            "Pass a torch.optim.AdamW, Adam or SGD object"
+class Member:
+    """One of the optimizers that `shard` was given, which the caller must keep alive."""
+
+    def __init__(
+        self, optimizer: Optimizer, parameters: Parameters, per_tensor: Collection[type]
+    ) -> None:
+        self._optimizer, self.kind = weakref.ref(optimizer), type(optimizer)
+        self.whole = (
+            None
+            if self.kind in _FUSED
+            else TorchWholeOptimizer(optimizer, parameters, per_tensor=self.kind in per_tensor)
         )
-    return _RULES[kind]
+        """What runs it, unless a fused kernel does."""
 
+    @property
+    def optimizer(self) -> Optimizer:
+        optimizer = self._optimizer()
+        assert optimizer is not None
+        return optimizer
 
-def rules_of(kind: type[Rule], groups: ParamGroups) -> tuple[Rule, ...]:
-    """The hyperparameters in force. `foreach`, `fused` and `capturable` change no formula."""
-    rules: list[Rule] = []
-    for number, group in enumerate(groups):
-        for option in ("amsgrad", "differentiable"):
-            if group.get(option):
+    def rules(self) -> Sequence[Rule]:
+        """The hyperparameters in force. `foreach`, `fused` and `capturable` change no formula."""
+        groups = self.optimizer.param_groups
+        for number, group in enumerate(groups):
+            if group.get("differentiable"):
                 raise HpcshardError(
-                    f"{option}=True, in parameter group {number}, is not supported. Turn it off"
+                    f"differentiable=True, in parameter group {number}, is not supported. "
+                    "Turn it off"
                 )
-        names = ("momentum", "dampening", "nesterov") if kind is SGD else ("betas", "eps")
+        return self.whole.rules() if self.whole else [self._fused_rule(group) for group in groups]
+
+    def _fused_rule(self, group: Mapping[str, Any]) -> Rule:
+        kind = _FUSED[self.kind]
+        names = (
+            ("momentum", "dampening", "nesterov") if kind is SGD else ("betas", "eps", "amsgrad")
+        )
         arguments = {name: group[name] for name in ("lr", "weight_decay", "maximize", *names)}
         if isinstance(arguments["lr"], torch.Tensor):
             arguments["lr"] = arguments["lr"].item()
-        rules.append((AdamW if group.get("decoupled_weight_decay") else kind)(**arguments))
-    return tuple(rules)
+        return (AdamW if group.get("decoupled_weight_decay") else kind)(**arguments)
+
+
+def checked_optimizers(given: Any) -> list[Optimizer]:
+    optimizers = list(given) if isinstance(given, list | tuple) else [given]
+    if not optimizers:
+        raise HpcshardError("the list of optimizers is empty")
+    for optimizer in optimizers:
+        name = f"{type(optimizer).__module__}.{type(optimizer).__name__}"
+        if not isinstance(optimizer, Optimizer):
+            raise HpcshardError(
+                f"the optimizer is a {name}. Pass a torch.optim.Optimizer, or a list of them"
+            )
+        if hasattr(optimizer, "_engine") or vars(optimizer).get("state_dict"):
+            raise HpcshardError("this optimizer is sharded already. Call shard once for each")
+        if isinstance(optimizer, torch.optim.SparseAdam):
+            raise HpcshardError(
+                "SparseAdam needs sparse gradients, which cannot be sharded. Use dense ones, "
+                "with Adam"
+            )
+        _, *arguments = signature(type(optimizer).step).parameters.values()
+        is_named = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
+        if needed := [a.name for a in arguments if a.default is a.empty and a.kind in is_named]:
+            raise HpcshardError(
+                f"the step of {name} needs a {needed[0]}, but a sharded step has one gradient and "
+                "cannot evaluate the model again. Use an optimizer whose step needs no argument"
+            )
+    return optimizers
+
+
+def members_of(
+    optimizers: Sequence[Optimizer], parameters: Parameters, per_tensor: Any
+) -> list[Member]:
+    kinds = [type(optimizer) for optimizer in optimizers]
+    declared = list(per_tensor) if isinstance(per_tensor, list | tuple | set) else [per_tensor]
+    if strangers := [kind for kind in declared if kind not in kinds]:
+        raise HpcshardError(
+            f"per_tensor takes classes among those of the optimizers, {listed(kinds)}, not "
+            f"{strangers[0]!r}"
+        )
+    _group_numbers([group for one in optimizers for group in one.param_groups], parameters)
+    return [Member(optimizer, parameters, declared) for optimizer in optimizers]
+
+
+def rules_of(members: Sequence[Member]) -> tuple[Rule, ...]:
+    return tuple(rule for member in members for rule in member.rules())
+
+
+def groups_of(members: Sequence[Member]) -> list[dict[str, Any]]:
+    return [group for member in members for group in member.optimizer.param_groups]
 
 
 def settings_of(
-    kind: type[Rule], groups: ParamGroups, parameters: Parameters, options: Mapping[str, Any]
+    members: Sequence[Member], parameters: Parameters, options: Mapping[str, Any]
 ) -> Settings:
-    """Parameters that need no gradient, or that the optimizer does not hold, are frozen."""
+    """Parameters that need no gradient, or that no optimizer holds, are frozen."""
     for option in options:
         if option in _TAKEN_FROM_TORCH:
             raise HpcshardError(
@@ -72,42 +134,15 @@ def settings_of(
             raise HpcshardError(f"shard has no option {option!r}. It has {listed(_OPTIONS)}")
     trained = {
         name: number
-        for name, number in _group_numbers(groups, parameters).items()
+        for name, number in _group_numbers(groups_of(members), parameters).items()
         if parameters[name].requires_grad
     }
     if not trained:
         raise HpcshardError("none of the optimizer's parameters requires a gradient")
-    rules = rules_of(kind, groups)
+    rules = rules_of(members)
     frozen = [name for name in parameters if name not in trained]
     settings = Settings.checked(rules[0], frozen=frozen, **options)
     return replace(settings, rules=rules, group_patterns={n: g for n, g in trained.items() if g})
-
-
-def take_state(
-    torch_state: Mapping[Any, Mapping[str, Any]], parameters: Parameters, engine: Engine
-) -> None:
-    """Replace this rank's slices of the moments, and the counts, with a serial optimizer's."""
-    tensors, slots = engine.layout.tensors, engine.settings.moments
-    found = [{} if t.frozen else torch_state.get(parameters[t.name], {}) for t in tensors]
-    found = [{key: value for key, value in f.items() if value is not None} for f in found]
-    for tensor, entry in zip(tensors, found, strict=True):
-        shapes = {key: tuple(value.shape) for key, value in entry.items() if key != "step"}
-        if entry and shapes != dict.fromkeys(slots, tensor.shape):
-            raise HpcshardError(
-                f"the optimizer's state of {tensor.name!r} is {shapes}, but must be "
-                f"{dict.fromkeys(slots, tensor.shape)}. It belongs to another model or optimizer"
-            )
-    for bucket in engine.layout.updated_buckets:
-        for slot in slots:
-            values = np.zeros(bucket.slice_length, DTYPES[wide(bucket.dtype)])
-            for part in owned_segments(bucket, engine.slice_index):
-                if found[part.tensor]:
-                    piece = found[part.tensor][slot].reshape(-1).narrow(0, part.start, part.length)
-                    values[part.offset : part.offset + part.length] = as_array(piece.cpu())
-            engine.write(bucket, slot, values)
-    # SGD keeps no count. All that its formula asks is whether there was an update before.
-    updates = [int(entry.get("step", 1)) if entry else 0 for entry in found]
-    engine.restore(replace(engine.counters, updates=np.array(updates, np.int64)))
 
 
 def _group_numbers(groups: ParamGroups, parameters: Parameters) -> dict[str, int]:
@@ -123,7 +158,8 @@ def _group_numbers(groups: ParamGroups, parameters: Parameters) -> dict[str, int
                 )
             if names[id(parameter)] in numbers:
                 raise HpcshardError(
-                    f"the optimizer holds {names[id(parameter)]!r} twice. List a shared weight once"
+                    f"the optimizer holds {names[id(parameter)]!r} twice. Give each parameter to "
+                    "one optimizer only, and list a shared weight once"
                 )
             numbers[names[id(parameter)]] = number
     return numbers

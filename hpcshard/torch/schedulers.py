@@ -3,7 +3,7 @@
 import gc
 import weakref
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from hpcshard.core.errors import HpcshardError
+from hpcshard.torch.param_groups import Member
 
 _NOT_SETTINGS = ("params", "param_names")
 
@@ -20,10 +21,13 @@ class SchedulerState:
     """What a checkpoint holds of an optimizer's schedulers and hyperparameters.
 
     A value that the run never changed is not saved, so that a script's new one takes effect.
+    `members` are those that the optimizer is made of, whose schedulers count too.
     """
 
-    def __init__(self, optimizer: Optimizer, warn: Callable[[str], None]) -> None:
-        self._optimizer, self._warn = weakref.ref(optimizer), warn
+    def __init__(
+        self, optimizer: Optimizer, members: Sequence[Member], warn: Callable[[str], None]
+    ) -> None:
+        self._optimizer, self._members, self._warn = weakref.ref(optimizer), members, warn
         self._initial = self._group_values()
         self._unclaimed: dict[str, Any] | None = None
         """What was loaded, if it is for a scheduler that the script had not made by then."""
@@ -80,9 +84,11 @@ class SchedulerState:
             else:
                 self._warn(f"the checkpoint has no {name}, so that scheduler starts afresh")
         if saved["schedulers"] or not schedulers:  # Or a new scheduler's first rate would be lost.
-            for group, first, changes in zip(groups, self._initial, saved["groups"], strict=False):
+            rows = zip(groups, self._others_keys(), self._initial, saved["groups"], strict=False)
+            for group, others, first, changes in rows:
                 for key, value in (first | changes).items():
-                    group[key] = _revived(value, group.get(key))
+                    if key not in others:
+                        group[key] = _revived(value, group.get(key))
         return [name for name in saved["schedulers"] if name not in schedulers]
 
     def _param_groups(self) -> list[dict[str, Any]]:
@@ -92,15 +98,27 @@ class SchedulerState:
 
     def _group_values(self) -> list[dict[str, Any]]:
         return [
-            {key: _stored(value) for key, value in group.items() if key not in _NOT_SETTINGS}
-            for group in self._param_groups()
+            {key: _stored(value) for key, value in group.items() if key not in others}
+            for group, others in zip(self._param_groups(), self._others_keys(), strict=False)
+        ]
+
+    def _others_keys(self) -> list[set[str]]:
+        """For each group, the keys that are no settings."""
+        return [
+            {*_NOT_SETTINGS, *(member.whole.shared.stepped_keys if member.whole else ())}
+            for member in self._members
+            for _ in member.optimizer.param_groups
         ]
 
     def _schedulers(self) -> dict[str, LRScheduler]:
-        """By the name of their class."""
+        """By the name of their class, and the number of a member that they drive."""
+        optimizers = {"": self._optimizer()}
+        for number, member in enumerate(self._members):
+            if member.optimizer is not optimizers[""]:
+                optimizers[f" of optimizer {number}"] = member.optimizer
         for _ in range(2):
-            found = _schedulers_of(self._optimizer())
-            named = {type(scheduler).__name__: scheduler for scheduler in found}
+            found = [(of, s) for of, one in optimizers.items() for s in _schedulers_of(one)]
+            named = {type(scheduler).__name__ + of: scheduler for of, scheduler in found}
             if len(named) == len(found):
                 return named
             del found, named

@@ -10,7 +10,7 @@ from hpcshard.comm.runtime import require_calls_from_any_thread
 from hpcshard.core.checks import listed
 from hpcshard.core.dtypes import HostArray
 from hpcshard.core.errors import HpcshardError
-from hpcshard.sharding.rules import Rule, moments_of
+from hpcshard.sharding.rules import Rule, moments_of, update_rule_of
 from hpcshard.sharding.settings import Settings
 from hpcshard.torch.arrays import TRAINABLE
 from hpcshard.torch.module_state import ModuleState
@@ -157,7 +157,13 @@ class UsageChecks:
                 "the optimizer's groups hold other parameters than at sharding. "
                 "Shard a new optimizer for the same model instead"
             )
-        if not self._settings.moments and moments_of(rules):
+        for rule, first in zip(rules, self._settings.rules, strict=True):
+            if update_rule_of(rule) is not update_rule_of(first):
+                raise HpcshardError(
+                    "amsgrad was switched after sharding, but decides which state there is. "
+                    "Shard a new optimizer for the same model instead"
+                )
+        if moments_of(rules).get("sgd") and not self._settings.moments["sgd"]:
             raise HpcshardError(
                 "SGD had momentum=0 at sharding, and so got no momentum buffer. Give it a "
                 "momentum, or make the scheduler that sets one before shard"

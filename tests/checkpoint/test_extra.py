@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hpcshard as hs
-from hpcshard.checkpoint.values import decode, encode
+from hpcshard.core.values import decode, encode
 from support import problem
 from support.checkpoints import error_of, same_bits, saved, tree_of
 

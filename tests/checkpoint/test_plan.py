@@ -18,7 +18,7 @@ def index_for(layout):
         for name, buckets in stores_of(layout).items()
     }
     return SimpleNamespace(
-        parameters=entries_of(layout, "stage0"), store_of=lambda entry: stores[entry.store]
+        parameters=entries_of(layout, 0), store_of=lambda entry: stores[entry.store]
     )
 
 

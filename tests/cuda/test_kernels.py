@@ -105,6 +105,9 @@ def test_block_norms(ranks, dtype):
 RULES = {
     "adam": [hs.AdamW(0.1), hs.Adam(0.01, (0.5, 0.9), eps=1e-30, weight_decay=0.3)],
     "sgd": [hs.SGD(0.1, 0.9, 0.2, 0.01), hs.SGD(0.1), hs.SGD(0.1, 0.8, nesterov=True)],
+    "amsgrad": [hs.AdamW(0.1, amsgrad=True), hs.Adam(0.01, (0.5, 0.6), amsgrad=True)],
+    "load": [hs.Muon()],
+    "store": [hs.Muon()],
 }
 
 
@@ -117,7 +120,8 @@ def test_update(ranks, dtype, formula):
         weights = master.astype(DTYPES[dtype])
         weights[::7] = 0.5  # Edited, so that the master no longer holds.
         weights, master = put(weights), put(master) if is_half(dtype) else None
-        moments = [put(abs(awkward(rng, size, wide(dtype)))) for _ in moments_of(rules[:1])]
+        (names,) = moments_of(rules[:1]).values()
+        moments = [put(abs(awkward(rng, size, wide(dtype)))) for _ in names]
         blocks = put(rng.integers(0, len(rules) + 1, size // BLOCK, np.int32))
         rows = put(np.array([-1, *range(len(rules))], np.int32))
         for updates in range(3):
@@ -129,7 +133,7 @@ def test_update(ranks, dtype, formula):
             sums = put(awkward(rng, size, wide(dtype)))
             operands = Operands(weights, master, sums, tuple(moments), blocks)
             device.update(formula, operands, rows, put(table))
-            yield from (array for array in (weights, master, *moments) if array is not None)
+            yield from (array for array in (weights, master, sums, *moments) if array is not None)
 
     ranks(1, compare, scenario)
 

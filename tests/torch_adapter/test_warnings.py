@@ -84,7 +84,7 @@ def test_buffers_travel_in_one_message_and_are_pickled_only_when_they_change(ran
                 mock.patch.object(link, "broadcast", wraps=link.broadcast) as flat,
                 mock.patch.object(replicas, "broadcast", wraps=replicas.broadcast) as pickled,
             ):
-                opt._buffers.share()
+                opt._TorchOptimizer__buffers.share()
             expected = values(seed, length_on_first)
             torch.testing.assert_close(list(model.buffers()), expected, rtol=0, atol=0)
             return flat.call_count, pickled.call_count

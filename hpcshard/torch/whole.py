@@ -1,0 +1,179 @@
+"""Runs the user's own torch optimizer on the whole tensors that a rank holds.
+
+For the length of its step, those parameters hold full-precision weights and the mean gradients.
+The others have no gradient, so it passes them over.
+"""
+
+import contextlib
+import math
+import weakref
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from hpcshard.comm.consensus import Group
+from hpcshard.core.dtypes import Array
+from hpcshard.core.errors import HpcshardError
+from hpcshard.core.microbatch import Microbatch
+from hpcshard.sharding.engine import Engine
+from hpcshard.sharding.muon import muon_cost
+from hpcshard.sharding.rules import Delegated, plain_values
+from hpcshard.sharding.state import Stateful
+from hpcshard.torch.arrays import as_tensor
+from hpcshard.torch.data import seeded
+from hpcshard.torch.plain_state import StateCodec, fingerprint, widened
+from hpcshard.torch.shared_state import SharedState
+
+_MUON = getattr(torch.optim, "Muon", None)
+_PER_TENSOR = {
+    getattr(torch.optim, name, None)
+    for name in (
+        *("ASGD", "Adadelta", "Adafactor", "Adagrad", "Adamax"),
+        *("Muon", "NAdam", "RAdam", "RMSprop", "Rprop"),
+    )
+}
+"""These treat each tensor alone. A subclass might not."""
+_NO_MICROBATCH = 1 << 62  # A number that none has, for a random stream of its own.
+
+
+class TorchWholeOptimizer:
+    """Implements WholeOptimizer. `parameters` are all of the model's."""
+
+    def __init__(
+        self, optimizer: Optimizer, parameters: Mapping[str, nn.Parameter], *, per_tensor: bool
+    ) -> None:
+        self._optimizer, self._class = weakref.ref(optimizer), type(optimizer)
+        self._parameters = parameters
+        self._device = next(iter(parameters.values())).device
+        package = self._class.__module__.partition(".")[0]
+        self.name = "muon" if self._class is _MUON else f"{package}.{self._class.__name__}"
+        self._is_known = self._class in _PER_TENSOR
+        self.replicated = not (per_tensor or self._is_known)
+        self._seed, self._has_stepped = torch.initial_seed(), False
+        self._codec = StateCodec(self._device, parameters)
+        self.shared = SharedState(optimizer, self.name, parameters)
+        for name in parameters:
+            self.dump(name)  # What cannot be stored is refused before anything changes.
+
+    @property
+    def optimizer(self) -> Optimizer:
+        optimizer = self._optimizer()
+        assert optimizer is not None
+        return optimizer
+
+    def rules(self) -> list[Delegated]:
+        """Of its parameter groups, as they are now."""
+        return [
+            Delegated(
+                self,
+                math.nan if group.get("lr") is None else float(group["lr"]),
+                plain_values({key: value for key, value in group.items() if key != "params"}),
+            )
+            for group in self.optimizer.param_groups
+        ]
+
+    def cost(self, name: str, shape: tuple[int, ...]) -> float:
+        is_muon = self._class is _MUON
+        return (
+            muon_cost(shape, self.optimizer.defaults["ns_steps"]) if is_muon else math.prod(shape)
+        )
+
+    def step(self, weights: Mapping[str, Array], gradients: Mapping[str, Array], step: int) -> None:
+        optimizer = self.optimizer
+        before = [dict(group) for group in optimizer.param_groups]
+        # Hooks are for the whole step, which this is only a part of.
+        function: Any = self._class.step
+        function = function.__wrapped__ if getattr(function, "hooked", False) else function
+        held = {self._parameters[name]: as_tensor(array) for name, array in weights.items()}
+        for group in before:
+            for parameter in group["params"]:
+                parameter.grad = None
+        with standing_in(held), contextlib.nullcontext() if self._is_known else self._seeded(step):
+            for name, gradient in gradients.items():
+                self._parameters[name].grad = as_tensor(gradient)
+            function(optimizer)
+            for parameter, tensor in held.items():
+                if parameter.data_ptr() != tensor.data_ptr():  # It assigned to `.data`.
+                    tensor.copy_(parameter.data)
+        self.shared.note_step(before)
+        if not self._has_stepped:  # Now, rather than hours later at the first save.
+            self._has_stepped = True
+            self.shared.dump()
+
+    def dump(self, name: str) -> dict[str, Any]:
+        state = self.optimizer.state.get(self._parameters[name], {})
+        plain: dict[str, Any] = self._codec.plain(f"the optimizer's state of {name!r}", dict(state))
+        return plain
+
+    def restore(self, name: str, state: dict[str, Any]) -> None:
+        self.forget(name)
+        if state:
+            self.optimizer.state[self._parameters[name]] = self._codec.revived(state)
+
+    def forget(self, name: str) -> None:
+        self.optimizer.state.pop(self._parameters[name], None)
+
+    def start(self, names: Collection[str], held: Collection[str], replicas: Group) -> None:
+        """Go on from the first replica's state, of which a constructor may have made some.
+
+        Of the trained parameters `names`, this rank keeps that of the `held`. Collective.
+        """
+        states = self.optimizer.state
+        for name in replicas.broadcast([n for n in names if states.get(self._parameters[n])]):
+            state = replicas.broadcast(None if replicas.rank else self.dump(name))
+            self.restore(name, widened(state) if name in held else {})
+        self._seed = replicas.broadcast(self._seed)
+        self.shared.start(replicas)
+
+    def register(self, engine: Engine, key: str) -> None:
+        """Have checkpoints hold, under `key`, the state that belongs to no one parameter."""
+        shared, world = self.shared, engine.comms.world
+
+        def check() -> None:
+            with world.failing_together():
+                values = {
+                    f"{path}[{k!r}]": v for path, t in shared.dump().items() for k, v in t.items()
+                }
+            world.require_same(
+                f"the state of {self.name}, so leave it out of per_tensor",
+                {name: fingerprint(value) for name, value in values.items()},
+            )
+
+        if not self._is_known:
+            engine.stateful[key] = Stateful(shared.dump, shared.restore)
+        if not self._is_known and not self.replicated:  # Only the first replica's is saved.
+            engine.save_checks.append(check)
+
+    @contextlib.contextmanager
+    def _seeded(self, step: int) -> Iterator[None]:
+        """Random draws, such as a noisy update's, must be the same on any ranks."""
+
+        def generators() -> list[Tensor]:
+            gpu = [torch.cuda.get_rng_state()] if self._device.type == "cuda" else []
+            return [] if self.replicated else [torch.get_rng_state(), *gpu]
+
+        with seeded(Microbatch(np.empty(0, np.int64), self._seed, step, _NO_MICROBATCH)):
+            before = generators()
+            yield
+            if not all(map(torch.equal, before, generators())):
+                raise HpcshardError(
+                    f"{self.name} draws random numbers, so a tensor's update depends on which "
+                    "others its owner has. Leave it out of per_tensor"
+                )
+
+
+@contextlib.contextmanager
+def standing_in(tensors: Mapping[nn.Parameter, Tensor]) -> Iterator[None]:
+    """A block in which each parameter has another tensor's memory and dtype."""
+    own = {parameter: parameter.data for parameter in tensors}
+    try:
+        for parameter, tensor in tensors.items():
+            parameter.grad, parameter.data = None, tensor
+        yield
+    finally:
+        for parameter, tensor in own.items():
+            parameter.grad, parameter.data = None, tensor
