@@ -95,10 +95,14 @@ def real_surface(folder):
         assert not members("", mapping, Mapping)
     for kind in (hs.Adam, hs.AdamW, hs.SGD, hs.LossScale):
         assert members("", kind()).keys() == {f".{f.name}" for f in dataclasses.fields(kind)}
+    assert members("", hs.Muon()).keys() == {f".{f.name}" for f in dataclasses.fields(hs.Muon)} | {
+        ".update"
+    }
     assert not members("", hs.HpcshardError(), Exception)
     return {
         **{f"hs.{name}": parameters_of(getattr(hs, name)) for name in hs.__all__},
         **{f"hs.torch.{n}": parameters_of(getattr(hs.torch, n)) for n in hs.torch.__all__},
+        "rule.update": parameters_of(hs.Muon().update),
         **members("mesh", mesh),
         **members("opt", opt),
         **members("result", result),

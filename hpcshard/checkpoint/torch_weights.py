@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from hpcshard.checkpoint.values import dtype_named, host_copy, is_native
 from hpcshard.core.checks import listed
 from hpcshard.core.dtypes import HostArray
 from hpcshard.core.errors import HpcshardError
+from hpcshard.core.values import dtype_named, host_copy, is_native
 
 _WRAPPERS = ("state_dict", "model_state_dict", "model_state", "model", "module", "net")
 """The keys under which trainers put the weights, beside the optimizer's state and the like."""

@@ -12,11 +12,11 @@ from hpcshard.checkpoint.loading import DtypeAndShape, broadcast_into, model_of
 from hpcshard.checkpoint.names import match_names
 from hpcshard.checkpoint.saving import Snapshot
 from hpcshard.checkpoint.torch_weights import weight_copy
-from hpcshard.checkpoint.values import bytes_of, is_float, known_dtype, name_of
 from hpcshard.checkpoint.weights import read_weights
 from hpcshard.core.checks import listed, whole_number
 from hpcshard.core.dtypes import HostArray, is_half
 from hpcshard.core.errors import HpcshardError
+from hpcshard.core.values import bytes_of, is_float, known_dtype, name_of
 from hpcshard.sharding.engine import Engine
 from hpcshard.sharding.layout import Bucket, Segment, owned_segments
 from hpcshard.sharding.state import MASTER, WEIGHT

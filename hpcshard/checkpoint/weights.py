@@ -17,10 +17,10 @@ from hpcshard.checkpoint.folders import checkpoints_in, is_checkpoint, is_own_na
 from hpcshard.checkpoint.hugging_face import shards_of, weights_file_in
 from hpcshard.checkpoint.reader import newest_at
 from hpcshard.checkpoint.torch_weights import tensors_in, weight_copy
-from hpcshard.checkpoint.values import dtype_named, is_native, known_dtype
 from hpcshard.core.checks import listed
 from hpcshard.core.dtypes import HostArray
 from hpcshard.core.errors import HpcshardError
+from hpcshard.core.values import dtype_named, is_native, known_dtype
 
 Getters: TypeAlias = dict[str, Callable[[], HostArray]]
 

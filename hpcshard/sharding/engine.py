@@ -160,6 +160,7 @@ class Engine:
         scale = scaling.init_scale if isinstance(scaling, LossScale) else scaling
         self.counters = Counters(0, np.zeros(len(layout.tensors), np.int64), scale)
         self.history = ResumeHistory(((0, grid),))
+        self._is_torn = False
         self.last_result: StepResult | None = None
         self.last_microbatches = range(1)
         """The counts that the last step could mean: from those with a weight up to all."""
@@ -238,6 +239,7 @@ class Engine:
             self._reducer.complete()
             try:
                 with self.comms.world.failing_together():
+                    self.require_whole()
                     rates = [learning_rate(rule, before.step) for rule in rules]
                 self.comms.replicas.max_in_place(self._shard.touched)
                 touched = self._shard.touched.astype(bool)
@@ -249,6 +251,7 @@ class Engine:
                 to_mean = 1 / (totals.weight * before.loss_scale) if totals.weight else 0.0
                 norm = math.sqrt(totals.squares) * to_mean
                 skipped = not math.isfinite(norm)
+                self._is_torn = True
                 if not skipped:
                     clip = min(1.0, (self.settings.clip_norm or math.inf) / (norm + _CLIP_EPS))
                     self._updater.apply(rules, rates, before, to_mean * clip, touched)
@@ -265,6 +268,7 @@ class Engine:
             now = f"; the loss scale is now {scale:g}"
         updates = before.updates if skipped else before.updates + touched
         self.counters = Counters(before.step + 1, updates, scale, good_steps)
+        self._is_torn = False
         if skipped:
             if self._overlap and self._overlap.guards and self.last_result:
                 now += ". With overlap=True, a weight that is read too early is NaN"
@@ -274,6 +278,15 @@ class Engine:
         self.last_microbatches = totals.microbatches
         self.last_result = StepResult(self.steps_taken, totals.loss, norm, rates[0], skipped)
         return self.last_result
+
+    def require_whole(self) -> None:
+        """Raise if an exception has left this rank's state between two steps."""
+        if self._is_torn:
+            raise HpcshardError(
+                f"an exception came in the middle of an update, so the optimizer's state is that "
+                f"of neither step {self.steps_taken} nor the next. It cannot be saved or trained "
+                "on: resume from a checkpoint"
+            )
 
     def discard_step(self) -> None:
         """Forget this step's gradients, on this rank."""
@@ -307,7 +320,9 @@ class Engine:
             wait()
 
     def restore(self, counters: Counters, history: ResumeHistory | None = None) -> None:
+        """A `history` comes only with a whole checkpoint."""
         self.counters, self.history = counters, history or self.history
+        self._is_torn &= history is None
 
     def all_gather_params(self) -> None:
         """Copy the owners' weights to every rank that holds them. Collective."""

@@ -36,6 +36,8 @@ class StateCodec:
         kind = type(value)
         if id(value) in self._names:
             return _hinted("reference", self._names[id(value)])
+        if kind is int and value in self._names:  # As in a dict that is keyed by id(parameter).
+            return _hinted("address", self._names[value])
         if value is None or kind in (bool, int, float, str) or isinstance(value, np.generic):
             return value
         if isinstance(value, Tensor) and value.layout == torch.strided and not value.is_quantized:
@@ -74,6 +76,8 @@ class StateCodec:
         match value["kind"]:
             case "reference" if inner in self._references:
                 return self._references[inner]
+            case "address" if inner in self._references:
+                return id(self._references[inner])
             case "tensor":
                 ordered = as_tensor(inner).permute(value["order"])
                 tensor = ordered.to(device, copy=True, memory_format=torch.contiguous_format)

@@ -11,9 +11,9 @@ import xxhash
 from hpcshard.checkpoint import index
 from hpcshard.checkpoint.api import save
 from hpcshard.checkpoint.run_folder import RunFolder
-from hpcshard.checkpoint.values import encode
 from hpcshard.core.dtypes import HostArray
 from hpcshard.core.errors import HpcshardError
+from hpcshard.core.values import encode
 from hpcshard.sharding.engine import Trainable, engine_of
 from hpcshard.training.logger import RunLogger
 

@@ -74,10 +74,10 @@ def test_another_model_or_rule(ranks, checkpoint):
 
 
 def test_a_newer_format_is_neither_loaded_nor_replaced(ranks, checkpoint):
-    (checkpoint / INDEX_NAME).write_text('{"format": 2, "all else": "has changed"}')
+    (checkpoint / INDEX_NAME).write_text('{"format": 3, "all else": "has changed"}')
     before = tree_of(checkpoint)
     for messages in ranks(2, lambda: (refusal(checkpoint), error_of(saved, checkpoint))):
-        assert all("format 2, which is newer" in m and "Upgrade" in m for m in messages)
+        assert all("format 3, which is newer" in m and "Upgrade" in m for m in messages)
     assert tree_of(checkpoint) == before
 
 
@@ -157,7 +157,7 @@ def put(*keys, value):
 def a_terabyte_that_adds_up(index):
     index["parts"]["stage0"]["files"] = 1 << 20
     entry = index["parameters"]["embed"]
-    width = index["parts"]["stage0"]["stores"]["float64"]["widths"][0]
+    width = index["parts"]["stage0"]["stores"]["float64-adam"]["widths"][0]
     entry.update(shape=[width << 19], pieces=[{"bucket": 0, "offset": 0, "length": width << 19}])
 
 

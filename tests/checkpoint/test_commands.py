@@ -129,10 +129,10 @@ def test_two_exports_to_one_name_do_not_mix(command, trained, tmp_path):
     run, out, alone = trained[0], tmp_path / "both" / "model.h5", tmp_path / "alone.h5"
     real_pieces = Reader.pieces
 
-    def overtaken(reader, entry):
+    def overtaken(*arguments):
         patch.stop()
         command("export", run / "step-00000001", out, "--no-aliases")
-        return real_pieces(reader, entry)
+        return real_pieces(*arguments)
 
     (patch := mock.patch.object(Reader, "pieces", overtaken)).start()
     command("export", run, out)

@@ -142,7 +142,7 @@ import contextlib, json, shutil, subprocess, sys
 from pathlib import Path
 import numpy as np
 import hpcshard as hs
-from hpcshard.checkpoint.export import export
+from hpcshard.checkpoint.export import export, tensors_of
 from hpcshard.checkpoint.reader import newest_at
 from support.checkpoints import error_of
 
@@ -160,7 +160,9 @@ full = [error_of(train), error_of(train, async_save=False)]
 full += [error_of(hs.save, disk / name, opt) for name in ("new", "run/step-00000002")]
 if mesh.rank == 0:
     for suffix in ("h5", "npz", "safetensors"):
-        full.append(error_of(export, newest_at(disk / "run"), disk / f"out.{suffix}"))
+        reader = newest_at(disk / "run")
+        tensors = tensors_of(reader, aliases=True, trained=False, masters=False)
+        full.append(error_of(export, reader.index, tensors, disk / f"out.{suffix}"))
     subprocess.run(["mount", "-o", "remount,bind,ro", disk], check=True)
 mesh.sharding.Barrier()
 read_only = [error_of(train), error_of(hs.save, disk / "new", opt)]

@@ -1,4 +1,4 @@
-"""The format stays what docs/format.md says, and what the committed checkpoint has."""
+"""The format stays what docs/format.md says, and what the committed checkpoints have."""
 
 import json
 import re
@@ -20,6 +20,8 @@ from support.checkpoints import attach, flip_bit, index_of, same_bits
 FORMAT_1 = Path(__file__).with_name("format1")
 """Written by `write_sample` on 4 ranks. Never replace it: every release must load it."""
 FORMAT_1_DIGEST = "8aeae5f2d2176b3dcab8bb5f9fc7d49f"
+FORMAT_2 = Path(__file__).with_name("format2")
+"""Written by `write_second_sample` on 3 ranks, and likewise never to be replaced."""
 
 WEIGHTS = {
     "embed": np.arange(330, dtype=np.float32).reshape(30, 11) / 64,
@@ -85,38 +87,98 @@ def test_it_loads_and_trains_on(ranks, checkpoint):
         np.testing.assert_allclose(weights[name], WEIGHTS[name].astype(float) - 1.25, atol=1e-5)
 
 
+PAGE = (launcher.ROOT / "docs" / "format.md").read_text(encoding="utf-8")
+
+
+def snippet():
+    (code,) = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+    assert "import hpcshard" not in code
+    exec(code, names := {})
+    return names["read_tensor"]
+
+
+class Rows:
+    """Lowers each weight by its column's sum of gradients, times the rate over the step count."""
+
+    lr = 0.25
+
+    def update(self, weight, gradient, state, lr):
+        state["count"] = state.get("count", 0) + 1
+        state["sums"] = state.get("sums", 0) + gradient.sum(axis=0).astype(np.int16)
+        state["notes"] = [None, "text", np.float32(state["count"])]
+        weight -= state["sums"] * (lr / state["count"])
+
+
+def second_sample():
+    params = WEIGHTS | {"rows": np.zeros((3, 5), ml_dtypes.bfloat16), "last": np.zeros((2, 2))}
+    groups = {"rows": Rows(), "last": Rows(), "block*": hs.SGD(0.125)}
+    rule = hs.Adam(lr=0.25, betas=(0.5, 0.75), eps=0, amsgrad=True)
+    return hs.ShardedOptimizer(params, rule, hs.Mesh(), groups=groups, frozen="fixed")
+
+
+def write_second_sample(path):
+    """The second of two saves, so that its frozen weights are in the first one's files."""
+    opt = second_sample()
+    for _ in range(2):
+        step(opt)
+        hs.save(path, opt)
+
+
+@pytest.mark.parametrize("is_committed", [True, False])
+def test_format_2_has_a_rule_and_state_for_each_parameter(ranks, tmp_path, is_committed):
+    def resume():
+        hs.load(path, opt := second_sample())
+        step(opt)
+        return dict(opt.params)
+
+    path = FORMAT_2 if is_committed else tmp_path
+    if not is_committed:
+        ranks(3, write_second_sample, path)
+    index, read = index_of(path), snippet()
+    rules = {"embed": "amsgrad", "block 1/größe": "sgd", "rows": "Rows", "last": "Rows"}
+    assert (index["format"], index["rules"]) == (2, rules) and not problems_of(path)
+    assert index["parts"]["frozen0"]["id"] not in (None, index["id"])
+    assert index["state"]["rows"]["count"] == 2
+    assert same_bits(read(path, "rows", "sums"), np.full(5, 12, np.int16))
+    assert same_bits(read(path, "rows", "master"), np.full((3, 5), -3, np.float32))
+    for weights in ranks(2, resume):
+        assert (weights["rows"] == -4.5).all() and (weights["last"] == -3).all()
+        assert weights["fixed"] == 0.1
+        assert weights["block 1/größe"].tolist() == [-2.75, -1.75, -0.75, 0.25, 1.25]
+        np.testing.assert_allclose(weights["embed"], WEIGHTS["embed"] - 0.75, atol=1e-5)
+
+
 def test_the_snippet_of_the_format_page(checkpoint):
-    page = (launcher.ROOT / "docs" / "format.md").read_text(encoding="utf-8")
-    (snippet,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    assert "import hpcshard" not in snippet
-    exec(snippet, names := {})
-    read = names["read_tensor"]
+    read = snippet()
     assert same_bits(read(checkpoint, "head"), WEIGHTS["embed"] - np.float32(0.25))
     assert same_bits(read(checkpoint, "embed", "exp_avg"), np.ones((30, 11), np.float32))
     for slot in ("weight", "master"):
         assert read(checkpoint, "block 1/größe", slot).tolist() == [-2.25, -1.25, -0.25, 0.75, 1.75]
     assert same_bits(read(checkpoint, "fixed"), WEIGHTS["fixed"])
     assert same_bits(read(checkpoint, "counts"), COUNTS)
-    assert all(f"| `{key}` |" in page for key in index_of(checkpoint).keys() - {"format", "xxh3"})
+    keys = index_of(checkpoint).keys() - {"format", "xxh3", "rule"}  # The last is format 1's.
+    assert all(f"| `{key}` |" in PAGE for key in keys)
 
 
 def test_the_checksums_are_as_the_page_says(checkpoint):
     first, _, rest = (checkpoint / "hpcshard-index.json").read_bytes().partition(b"\n")
-    assert json.loads(first[:-1] + b"}") == {"format": 1, "xxh3": xxhash.xxh3_128_hexdigest(rest)}
-    index = index_of(checkpoint)
+    index, number = index_of(checkpoint), 1 if checkpoint == FORMAT_1 else 2
+    checksum = xxhash.xxh3_128_hexdigest(rest, seed=number - 1)
+    assert json.loads(first[:-1] + b"}") == {"format": number, "xxh3": checksum}
+    store = index["parameters"]["embed"]["store"]
     part, path = index["parts"]["stage0"], checkpoint / "stage0-00001.h5"
     key = xxhash.xxh3_64_intdigest(f"{index['id']}/stage0/1".encode())
     data = path.read_bytes()
     with h5py.File(path, "r", locking=False) as file:
-        dataset, expected = file["float32/exp_avg"], []
+        dataset, expected = file[f"{store}/exp_avg"], []
         at = dataset.id.get_offset()
-        for width in part["stores"]["float32"]["widths"]:
+        for width in part["stores"][store]["widths"]:
             end = at + 4 * width
             for start in range(at, end, part["block"]):
                 block = data[start : min(start + part["block"], end)]
                 expected.append(xxhash.xxh3_64_intdigest(block, key ^ start))
             at = end
-        assert file["float32/exp_avg.xxh3"][:].tolist() == expected
+        assert file[f"{store}/exp_avg.xxh3"][:].tolist() == expected
         in_frame = np.ones(len(data), bool)
 
         def leave_out(_, item):
@@ -130,8 +192,9 @@ def test_the_checksums_are_as_the_page_says(checkpoint):
         )
 
 
-def test_a_flipped_bit_is_found_wherever_it_is(tmp_path):
-    checkpoint = shutil.copytree(FORMAT_1, tmp_path / "copy")
+@pytest.mark.parametrize("committed", [FORMAT_1, FORMAT_2], ids=["1", "2"])
+def test_a_flipped_bit_is_found_wherever_it_is(tmp_path, committed):
+    checkpoint = shutil.copytree(committed, tmp_path / "copy")
     for path in sorted(checkpoint.iterdir()):
         size = path.stat().st_size
         for at in {*range(0, size, 61), size - 1}:

@@ -136,17 +136,17 @@ def test_a_run_with_no_good_checkpoint_stops_every_time(ranks, run):
     assert "was set aside earlier" in ranks(1, refused, run)[0]
 
 
-@pytest.mark.parametrize("bit", [1, 2, 3])
+@pytest.mark.parametrize("bit", [0, 2])
 def test_a_bit_flip_that_raises_the_format_is_damage(ranks, run, bit):
     flip_bit(run / "step-00000003" / INDEX_NAME, len('{"format": '), bit)
     first, _, (warning,) = ranks(2, launch, run, 0)[0]
     assert first == 2 and "does not match its checksum" in warning
 
 
-@pytest.mark.parametrize(("number", "rest"), [(b"2", b""), (b"11", b""), (b"3", b"\n")])
+@pytest.mark.parametrize(("number", "rest"), [(b"4", b""), (b"11", b""), (b"3", b"\n")])
 def test_a_newer_format_that_looks_like_this_one_stops_the_run(ranks, run, number, rest):
     index = run / "step-00000003" / INDEX_NAME
-    index.write_bytes(index.read_bytes().replace(b"1", number, 1) + rest)
+    index.write_bytes(index.read_bytes().replace(b"2", number, 1) + rest)
     before = tree_of(run)
     assert f"format {int(number)}, which is newer" in ranks(1, refused, run)[0]
     assert tree_of(run) == before
@@ -204,7 +204,7 @@ def test_what_is_not_damage_stops_the_run_without_a_fallback(ranks, run):
     assert "single checkpoint" in ranks(1, refused, run / "step-00000003")[0]
     assert tree_of(run) == before
 
-    (run / "step-00000003" / INDEX_NAME).write_text('{"format": 2,')
+    (run / "step-00000003" / INDEX_NAME).write_text('{"format": 3,')
     assert "Upgrade hpcshard" in ranks(1, refused, run)[0]
     assert list(checkpoints_in(run)) == [1, 2, 3]
 

@@ -106,7 +106,7 @@ def flip_data(checkpoint, number=0, slot="exp_avg_sq"):
     """Damage the first element of one file's float32 data. Returns the file."""
     index = index_of(checkpoint)
     path = checkpoint / f"stage0-{number:05d}{index['suffix']}.h5"
-    store = index["parts"]["stage0"]["stores"]["float32"]
+    store = index["parts"]["stage0"]["stores"]["float32-adam"]
     bucket = index["parameters"]["layer.w"]["pieces"][0]["bucket"]
     flip_bit(path, store["slots"][slot]["at"] + 4 * sum(store["widths"][:bucket]))
     return path

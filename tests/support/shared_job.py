@@ -1,6 +1,6 @@
 """One job whose first ranks stand in for jobs of every smaller size.
 
-For tests whose imports take far longer than they do: three processes import, not 1 + 2 + 3.
+For tests whose imports take far longer than they do: four processes import, not ten.
 """
 
 import functools
@@ -9,7 +9,7 @@ from unittest import mock
 
 from support import pool
 
-SIZE = 3
+SIZE = 4
 
 
 class SharedJob(pool.Ranks):

@@ -15,8 +15,12 @@ from hpcshard.sharding.engine import Engine
 NEED_A_REAL_GPU = {("pytorch.md", "GPUs")}
 """Pages and headings whose blocks are only compiled: the mock GPU cannot hold torch's tensors."""
 
-RECIPES = {("checkpoints.md", "torch.distributed.checkpoint"), ("checkpoints.md", "DeepSpeed ZeRO")}
-"""Those whose blocks tests/torch_adapter/test_importing.py runs, on another trainer's files."""
+RECIPES = {
+    ("checkpoints.md", "torch.distributed.checkpoint"),
+    ("checkpoints.md", "DeepSpeed ZeRO"),
+    ("pytorch.md", "State in and out"),
+}
+"""Those whose blocks tests/torch_adapter runs, to move a run between trainers."""
 
 MOST_STEPS = 8
 """A `run.steps(1000)` is cut short, or it would take as long as all the rest."""

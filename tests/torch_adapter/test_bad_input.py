@@ -23,10 +23,6 @@ def sharing_memory():
     return model
 
 
-class OwnAdam(torch.optim.Adam):
-    pass
-
-
 BAD_MODELS = [
     (lambda: nn.DataParallel(nn.Linear(2, 2)), "the model is a DataParallel"),
     (lambda: nn.Sequential(nn.SyncBatchNorm(2)), "module '0' is a SyncBatchNorm"),
@@ -40,10 +36,8 @@ BAD_MODELS = [
     (sharing_memory, "'0.weight' and '1.weight' are different objects with the same memory"),
 ]
 BAD_OPTIMIZERS = [
-    (lambda m: torch.optim.LBFGS(m.parameters()), "LBFGS, which is not supported"),
-    (lambda m: OwnAdam(m.parameters()), "OwnAdam, which is not supported"),
-    (lambda m: hs.AdamW(), "Pass a torch.optim.AdamW"),
-    (lambda m: torch.optim.AdamW(m.parameters(), amsgrad=True), "amsgrad=True, in parameter"),
+    (lambda m: torch.optim.LBFGS(m.parameters()), "LBFGS needs a closure"),
+    (lambda m: hs.AdamW(), "Pass a torch.optim.Optimizer"),
     (lambda m: sgd(m, differentiable=True), "differentiable=True"),
     (lambda m: sgd(nn.Linear(7, 2)), r"shape \(2, 7\) that is not a parameter of the model"),
     (lambda m: hs.torch.shard(m, sgd(m)), "sharded already"),

@@ -32,7 +32,12 @@ def counts_of_a_step(path, sizes):
 
 def test_launches_grow_with_buckets_and_a_step_reads_back_once(ranks, path):
     few, many = (ranks(2, counts_of_a_step, path, [200] * count)[0] for count in (4, 400))
-    launches = {"ordered_sum": 3, "add_squares": 1, "adam_update": 1, "cupy_copy__float64_float64": 3}
+    launches = {
+        "ordered_sum": 3,
+        "add_squares": 1,
+        "adam_update": 1,
+        "cupy_copy__float64_float64": 3,
+    }
     assert few[:2] == ({"pack_few": 3, **launches}, 1)  # CuPy's copies keep the losses.
     assert many == ({"pack_many": 3, **launches}, *few[1:])
 
