@@ -57,6 +57,7 @@ def parse(argv=None):
     add("--warmup", 10, "steps over which it rises", type=positive)
     add("--device", "cpu", "where the model runs", choices=["cpu", "cuda"])
     add("--dtype", "float32", "of the weights", choices=["float32", "bfloat16"])
+    parser.add_argument("--muon", action="store_true", help="for the matrices but the embeddings")
     args = parser.parse_args(argv)
     is_default = args.export == parser.get_default("export")
     args.export = Path(args.run_dir, "model") if is_default else Path(args.export)
@@ -135,7 +136,15 @@ def main(args):
     matrices = [p for p in model.parameters() if p.ndim > 1]
     others = [p for p in model.parameters() if p.ndim <= 1]
     groups = [{"params": matrices}, {"params": others, "weight_decay": 0.0}]
-    opt = hpcshard.torch.shard(model, torch.optim.AdamW(groups, args.lr), mesh, clip_norm=1.0)
+    muon = []
+    if args.muon:  # Scaled so that AdamW's learning rate suits it.
+        tables = {m.weight for m in model.modules() if isinstance(m, torch.nn.Embedding)}
+        tables.add(model.get_output_embeddings().weight)
+        hidden = dict.fromkeys(p for p in matrices if p.ndim == 2 and p not in tables)
+        groups[0]["params"] = [p for p in matrices if p not in hidden]
+        muon = [torch.optim.Muon(list(hidden), args.lr, adjust_lr_fn="match_rms_adamw")]
+    adamw = torch.optim.AdamW(groups, args.lr)
+    opt = hpcshard.torch.shard(model, [*muon, adamw] if muon else adamw, mesh, clip_norm=1.0)
     # The schedule does not follow --steps, so that a finished run can be taken further.
     scheduler = torch.optim.lr_scheduler.LambdaLR(opt, lambda n: min(1, (n + 1) / args.warmup))
     sampler = hs.Sampler(len(training), mesh, batch=args.batch, microbatch=args.microbatch)

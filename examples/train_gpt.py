@@ -61,6 +61,7 @@ def parse(argv=None):
     add("--pipeline", type=int, help="number of stages (default: 1)")
     add("--auto", action="store_true", help="choose the mesh and buffer size for this allocation")
     add("--schedule", choices=["gpipe", "1f1b", "interleaved", "zero-bubble"])
+    add("--muon", action="store_true", help="Muon for the blocks' matrices, AdamW for the rest")
     add("--device", choices=["cpu", "cuda"], default="cpu")
     add("--dtype", choices=DTYPES, default="float32")
     args = parser.parse_args(argv)
@@ -150,6 +151,9 @@ def main(args):
         "comm_buffer_mb": "auto" if args.auto else None,
         "loss_scale": "dynamic" if args.dtype == "float16" else None,
     }
+    if args.muon:  # Scaled so that AdamW's learning rate suits it.
+        muon = hs.Muon(lr, weight_decay=0.1, adjust_lr_fn="match_rms_adamw")
+        options["groups"] |= {"*.up": muon, "*.down": muon}
     if mesh.pipeline.size == 1 and not args.schedule:
         opt, train = plain_trainer(*model, mesh, **options)
     else:

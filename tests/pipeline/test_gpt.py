@@ -71,6 +71,15 @@ def test_a_resume_from_4_stages_to_3_shards_to_2_by_2(digest, tmp_path, dtype):
     assert [json.loads(line)["step"] for line in lines] == [1, 2, 3]
 
 
+def test_muon_learns_and_has_one_digest_across_a_resize(digest, plain, tmp_path):
+    first = digest(2, "--muon", folder=tmp_path)
+    digest(4, "--muon", "--pipeline", 2, steps=5, folder=tmp_path)
+    last = digest(3, "--muon", steps=8, folder=tmp_path)
+    assert plain != first != last == digest(1, "--muon", steps=8)
+    lines = (tmp_path / "metrics.jsonl").read_text().splitlines()
+    assert json.loads(lines[-1])["loss"] < json.loads(lines[0])["loss"] - 0.3
+
+
 @pytest.mark.parametrize("dtype", ["float16", "float64"])
 def test_the_other_dtypes(digest, plain, dtype):
     assert digest(2, "--dtype", dtype, "--pipeline", 2) == digest(1, "--dtype", dtype) != plain

@@ -23,6 +23,18 @@ def test_it_learns_across_a_resize_and_its_export_generates(ranks, tmp_path):
         assert whole.splitlines()[-1].startswith("weights ")
 
 
+def test_muon_learns_and_has_one_digest_across_a_resize(ranks, tmp_path):
+    ranks(1, make_model, tmp_path / "base")
+    (tmp_path / "text").write_text(TEXT, "utf-8")
+    ranks(2, finetune, tmp_path, "--muon", "--steps", 3)
+    resized = ranks(3, finetune, tmp_path, "--muon", "--steps", 8)[0]
+    (whole,) = ranks(1, finetune, tmp_path, "--muon", "--steps", 8, "--run-dir", tmp_path / "whole")
+    (adamw,) = ranks(1, finetune, tmp_path, "--steps", 8, "--run-dir", tmp_path / "adamw")
+    assert resized.split()[-1] == whole.split()[-1] != adamw.split()[-1]
+    before, after = map(float, re.findall(r"held-out loss (\S+)", whole))
+    assert after < 0.8 * before
+
+
 def test_bad_input(ranks, tmp_path):
     def check():
         make_model(tmp_path / "base")
