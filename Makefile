@@ -42,9 +42,9 @@ lint: $(VENV)/installed-dev
 bench: $(VENV)/installed-bench $(VENV)/mpi/mpich $(VENV)/mpi/openmpi
 	$(VENV)/bin/python benchmarks/run.py $(ARGS)
 
-# Puts the last `make bench`'s figures and plot into docs/.
+# Puts the last `make bench`'s figures and plot into docs/: all, or those of the parts in ARGS.
 bench-publish: $(VENV)/installed-dev
-	$(VENV)/bin/python benchmarks/run.py --publish $(ARGS)
+	$(VENV)/bin/python benchmarks/run.py $(ARGS) --publish
 
 # GPU nodes are often offline, so these install nothing: they use your own PYTHON and MPI.
 ON_SITE := PATH='$(SITE_PATH):$(CURDIR)/$(VENV)/bin' PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}"

@@ -1,6 +1,7 @@
 """Races chosen contenders on one training case, to try out settings or a change to the code.
 
-A workload is mlp, odd, narrow, brief, distilgpt2 or small. "-untuned" leaves malloc as it comes.
+A workload is mlp, odd, narrow, brief, distilgpt2, small, gpt or busy. "-muon" or "-rmsprop" takes
+the place of AdamW, for hpcshard, ddp and zero. "-untuned" leaves malloc as it comes.
 A contender is hpcshard, stage1, presum, overlap, floor, ddp, zero, fsdp2, hybrid or deepspeed, and
 may be followed by settings. Those in capitals are environment variables.
 
@@ -34,7 +35,8 @@ def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("case", type=Case.parse, help="WORKLOAD-DTYPE-MICROBATCHES[-untuned]")
+    form = "WORKLOAD-DTYPE-MICROBATCHES[-OPTIMIZER][-untuned]"
+    parser.add_argument("case", type=Case.parse, help=form)
     parser.add_argument("contenders", nargs="+")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--tiny", action="store_true", help="shrink the model, to try the code")

@@ -5,7 +5,7 @@ import itertools
 
 from contest.contenders import NAMES
 from jobs import WHEELS
-from parts import checkpoints, nodes, step, training
+from parts import checkpoints, muon, nodes, step, training
 from tables import ratio, table
 
 
@@ -18,6 +18,12 @@ def comparisons(figures):
                 where = training.title(name), NAMES[peer]
                 yield *where, "time", ratio(theirs["seconds"], ours["seconds"])
                 yield *where, "memory", theirs["peak_bytes"] / max(ours["peak_bytes"], 1)
+    for name, heat in figures.get("muon", {}).items():
+        for peer in (muon.DDP, muon.ZERO):
+            with contextlib.suppress(KeyError):
+                share = heat[peer]["peak_bytes"] / max(heat[muon.OURS]["peak_bytes"], 1)
+                yield muon.title(name), peer, "time", muon.speedup(heat, peer)
+                yield muon.title(name), peer, "memory", share
     steps = {name: found for name, found in figures.get("step", {}).items() if name in WHEELS}
     for link, found in figures.get("network", {}).items():
         steps[f"TCP, {link}"] = {name: r["seconds"] for name, r in found["step"].items()}
@@ -52,9 +58,12 @@ def comparisons(figures):
             yield name + note, "torch.distributed.pipelining", "time", share
 
 
-def as_table(figures):
+def as_table(figures, earlier=()):
+    """Of the `earlier` rows, those stay whose cases were not measured again."""
     found = list(comparisons(figures))
-    rows = [
+    measured = {where for where, *_ in found}
+    rows = [row for row in earlier if row[0] not in measured]
+    rows += [
         [where, other, f"{share:.1%} of hpcshard's {what}"]
         for where, other, what, share in found
         if share < 1

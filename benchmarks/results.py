@@ -12,10 +12,11 @@ from pathlib import Path
 import losses
 import psutil
 import targets
-from tables import table
+from tables import rows_of, table
 
 PARTS = (
     "training",
+    "muon",
     "step",
     "network",
     "nodes",
@@ -26,7 +27,7 @@ PARTS = (
     "overheads",
     "digests",
 )
-BLOCK = re.compile(r"(<!-- figures: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
+BLOCK = re.compile(r"(<!-- figures: (\S+) -->\n)(.*?)(<!-- end -->)", re.DOTALL)
 
 
 def part(name):
@@ -79,12 +80,23 @@ class Results:
         blocks["agreement"] = f"{agreement or 'Not measured'}."
         return blocks
 
-    def fill(self, page):
-        """The page, with the figures between each pair of its markers replaced."""
+    def fill(self, page, names=()):
+        """The page, with the figures between its markers replaced: all, or those parts'."""
         blocks = self.blocks()
         if odd := blocks.keys() ^ {match[2] for match in BLOCK.finditer(page)}:
             raise ValueError(f"the page's markers and the tables differ in {sorted(odd)}")
-        return BLOCK.sub(lambda match: f"{match[1]}\n{blocks[match[2]]}\n\n{match[3]}", page)
+        if names:
+            old = {match[2]: match[3].strip() for match in BLOCK.finditer(page)}
+            blocks = old | self._beside(old, blocks, names)
+        return BLOCK.sub(lambda match: f"{match[1]}\n{blocks[match[2]]}\n\n{match[4]}", page)
+
+    def _beside(self, old, blocks, names):
+        """Those parts' blocks, for a page whose `old` ones may come from another machine."""
+        own = {key: text for key, text in blocks.items() if key.split(".")[0] in names}
+        if (hardware := self.data["machine"]["Hardware"]) not in old["machine"]:
+            own = {key: f"{text}\n\nMeasured on {hardware}." for key, text in own.items()}
+        figures = {name: self.figures[name] for name in names}
+        return own | {"losses": losses.as_table(figures, rows_of(old["losses"]))}
 
 
 def _faults(where, found):

@@ -4,6 +4,7 @@ examples:
   python benchmarks/run.py step network
   python benchmarks/run.py training --case distilgpt2-float32-8 --without deepspeed
   python benchmarks/run.py --publish
+  python benchmarks/run.py muon --publish
 """
 
 import argparse
@@ -74,13 +75,14 @@ def report(results, names):
     print(f"written to {folder}: {', '.join(sorted(path.name for path in folder.iterdir()))}")
 
 
-def publish(results, docs):
-    if not results.figures or results.data["tiny"]:
+def publish(results, docs, names=()):
+    """With `names`, only those parts' tables, and their losses."""
+    if not results.figures or results.data["tiny"] or not all(map(results.figures.get, names)):
         sys.exit(f"{results.path} has no full-size figures to publish: run `make bench` first")
     report(results, ())
     page = docs / "benchmarks.md"
-    page.write_text(results.fill(page.read_text()))
-    if (plot := results.path.with_name(PLOT)).exists():
+    page.write_text(results.fill(page.read_text(), names))
+    if (plot := results.path.with_name(PLOT)).exists() and (not names or "training" in names):
         shutil.copyfile(plot, docs / PLOT)
     print(f"published in {page}")
 
@@ -103,7 +105,7 @@ def arguments():
         type=Path,
         const=ROOT / "docs",
         metavar="DOCS",
-        help="measure nothing, and put the last results into the manual",
+        help="measure nothing, and put the last results of the parts into the manual",
     )
     args = parser.parse_args()
     if unknown := set(args.parts) - set(PARTS):
@@ -119,7 +121,7 @@ def main():
     folder = args.out or ROOT / "build" / ("bench-tiny" if args.tiny else "bench")
     results = Results(folder / "results.json")
     if args.publish:
-        return publish(results, args.publish)
+        return publish(results, args.publish, args.parts)
     if not args.parts:
         results.data["tiny"] = False
     names, cases = args.parts or PARTS, [case.name for case in args.case]

@@ -14,6 +14,12 @@ def table(header, rows):
     return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
 
 
+def rows_of(text):
+    """Of the table that the text starts with."""
+    lines = text.partition("\n\n")[0].splitlines()[2:]
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
+
+
 def quartiles(samples):
     if len(samples) == 1:
         return samples * 3

@@ -5,7 +5,7 @@ from functools import partial
 
 from contest.contenders import FLOOR, NAMES
 from jobs import WHEELS
-from parts import network, overheads, scaling, step, training
+from parts import muon, network, overheads, scaling, step, training
 from tables import duration, median, ratio, table, times
 
 MLP = training.HEADLINE
@@ -42,10 +42,21 @@ def smallest(figures):
     return f"{max(ours):.1f} bytes a parameter, against {min(theirs):.1f}", max(ours) < min(theirs)
 
 
+def muon_faster(peer, factor, figures):
+    speedup = muon.speedup(figures["muon"][muon.HEADLINE], peer)
+    return times(speedup), speedup >= factor
+
+
+def muon_state(figures):
+    heat = figures["muon"][muon.HEADLINE]
+    held, bound = muon.most_state(heat[muon.OURS]), muon.state_bound(heat)
+    return f"{held / 1e6:.1f} MB, against {bound / 1e6:.1f}", 0 < held <= bound
+
+
 def same_weights(figures):
     heats = [heat for case in figures["training"].values() for heat in case.values()]
     heats += [link["mlp"] for link in figures.get("network", {}).values()]
-    heats += figures.get("nodes", {}).values()
+    heats += [*figures.get("nodes", {}).values(), *figures.get("muon", {}).values()]
     results = [result for heat in heats for name, result in heat.items() if name != FLOOR]
     verdicts = [result.get("agrees") for result in results]  # None where there was no comparing.
     for part in ("pipelines", "checkpoints"):
@@ -121,6 +132,9 @@ TARGETS = {
     "MLP, 8 microbatches: `stage=1` faster than the others": partial(
         faster, "mlp-float32-8", WHOLE, 1
     ),
+    f"Muon: {times(1.3)} as fast as DDP": partial(muon_faster, muon.DDP, 1.3),
+    f"Muon: no slower than {muon.ZERO}": partial(muon_faster, muon.ZERO, 1),
+    "Muon: a rank's state is within its share plus the largest tensor's": muon_state,
     SAME_UPDATE: same_weights,
     "No fast path changes a bit": same_digest,
     **{

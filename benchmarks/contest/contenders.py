@@ -15,6 +15,7 @@ NAMES = {
     "hybrid": "FSDP2, hybrid sharding",
     "deepspeed": "DeepSpeed ZeRO-2",
 }
+WITH_ANY_OPTIMIZER = {"hpcshard": "hpcshard", "ddp": "DDP", "zero": NAMES["zero"]}
 TUNABLES = {
     "hugetlb": 1,
     "arena_max": 1,
@@ -67,7 +68,13 @@ def contenders_for(case, ranks_a_node=1):
         "hybrid": ("fsdp2", fsdp2 | {"nodes": 2}, "torch"),
         "deepspeed": ("deepspeed", deepspeed, "deepspeed"),
     }
-    return {
+    contenders = {
         key: Contender(NAMES[key], f"contest.systems:{function}", settings, needs, env)
         for key, (function, settings, needs) in systems.items()
+    }
+    if case.optimizer == "adamw":
+        return contenders
+    return {
+        key: contenders[key].but(name, optimizer=case.optimizer)
+        for key, name in WITH_ANY_OPTIMIZER.items()
     }

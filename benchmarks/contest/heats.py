@@ -7,7 +7,6 @@ from importlib.util import find_spec
 import numpy as np
 from jobs import HERE, JobFailed
 
-from contest.cases import TOLERANCES
 from contest.contenders import FLOOR
 
 LEFTOVER_BYTES = 100 << 20
@@ -48,13 +47,14 @@ def run_heat(pool, case, contenders, rounds, warmups=2, *, site=HERE, meter=None
                 _step(running[name], results[name] if number >= 0 else {}, meter, burst)
     for name, job in list(running.items()):
         with surviving(name):
+            results[name]["state"] = job.call("contest.trainer:state")
             peaks, updates[name], leftovers = zip(*job.call("contest.trainer:finish"), strict=True)
             results[name]["peak_bytes"] = max(peaks)
             job.close() if max(leftovers) > LEFTOVER_BYTES else pool.give_back(job)
     updates.pop(FLOOR, None)
     for name, ranks in updates.items() if contenders[0].name in updates else ():
         gap = max(difference(update, updates[contenders[0].name][0]) for update in ranks)
-        results[name] |= {"difference": gap, "agrees": gap <= TOLERANCES[case.dtype]}
+        results[name] |= {"difference": gap, "agrees": gap <= case.tolerance}
     return results
 
 

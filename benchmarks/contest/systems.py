@@ -2,6 +2,7 @@
 
 A system gets a float32 model, the dtype to compute in, AdamW's arguments, the number of
 microbatches in a step, and its own settings. It returns the function that takes a step.
+That may have `state_bytes`, which lists the sizes of the optimizer's state on this rank.
 """
 
 import contextlib
@@ -26,13 +27,34 @@ def passes_alone(model, dtype, adamw, count):
     return step
 
 
-def hpcshard(model, dtype, adamw, count, presum=None, **options):
+def recipe(model, optimizer, adamw):
+    """Each torch optimizer's class, parameters and arguments."""
+    rest = list(model.parameters())
+    if optimizer == "rmsprop":
+        return [(torch.optim.RMSprop, rest, adamw)]
+    if optimizer == "adamw":
+        return [(torch.optim.AdamW, rest, adamw | {"fused": True})]
+    matrices = dict.fromkeys(p for p in model.blocks.parameters() if p.ndim == 2)
+    return [
+        (torch.optim.Muon, list(matrices), {"lr": adamw["lr"], "adjust_lr_fn": "match_rms_adamw"}),
+        (torch.optim.AdamW, [p for p in rest if p not in matrices], adamw | {"fused": True}),
+    ]
+
+
+def _state_bytes(optimizers):
+    """Of each parameter that has state here."""
+    states = (state for optimizer in optimizers for state in optimizer.state.values())
+    return [sum(value.nbytes for value in state.values()) for state in states]
+
+
+def hpcshard(model, dtype, adamw, count, optimizer="adamw", presum=None, **options):
     from hpcshard import Mesh
     from hpcshard.torch import shard
 
     if presum:
         options["mesh"] = Mesh(presum=presum)
-    opt = shard(model.to(dtype), torch.optim.AdamW(model.parameters(), **adamw), **options)
+    opts = [kind(some, **given) for kind, some, given in recipe(model.to(dtype), optimizer, adamw)]
+    opt = shard(model, opts if len(opts) > 1 else opts[0], **options)
 
     def step(microbatches):
         for x in microbatches:
@@ -40,29 +62,29 @@ def hpcshard(model, dtype, adamw, count, presum=None, **options):
         opt.step()
         opt.zero_grad()
 
+    slices = opt._engine._slots._shards.values()  # The fused rules' state is no torch tensor.
+    step.state_bytes = lambda: _state_bytes(opts) + [values.nbytes for values in slices]
     return step
 
 
-def ddp(model, dtype, adamw, count, **options):
-    opt = torch.optim.AdamW(model.parameters(), fused=True, **adamw)
-    return _replicated(model, opt, dtype, **options)
+def ddp(model, dtype, adamw, count, optimizer="adamw", **options):
+    opts = [kind(some, **given) for kind, some, given in recipe(model, optimizer, adamw)]
+    return _replicated(model, opts, dtype, **options)
 
 
-def zero(model, dtype, adamw, count, parameters_as_bucket_view=False, **options):
+def zero(model, dtype, adamw, count, optimizer="adamw", parameters_as_bucket_view=False, **options):
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
     join_gloo()
-    opt = ZeroRedundancyOptimizer(
-        model.parameters(),
-        torch.optim.AdamW,
-        parameters_as_bucket_view=parameters_as_bucket_view,
-        fused=True,
-        **adamw,
-    )
-    return _replicated(model, opt, dtype, **options)
+    view = {"parameters_as_bucket_view": parameters_as_bucket_view}
+    opts = [
+        ZeroRedundancyOptimizer(some, kind, **view, **given)
+        for kind, some, given in recipe(model, optimizer, adamw)
+    ]
+    return _replicated(model, opts, dtype, **options)
 
 
-def _replicated(model, opt, dtype, set_to_none=True, compress=False, **options):
+def _replicated(model, opts, dtype, set_to_none=True, compress=False, **options):
     from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
 
     join_gloo()
@@ -76,9 +98,11 @@ def _replicated(model, opt, dtype, set_to_none=True, compress=False, **options):
             for x in microbatches:
                 with contextlib.nullcontext() if x is microbatches[-1] else wrapped.no_sync():
                     (wrapped(x) / len(microbatches)).backward()
-        opt.step()
-        opt.zero_grad(set_to_none)
+        for opt in opts:
+            opt.step()
+            opt.zero_grad(set_to_none)
 
+    step.state_bytes = lambda: _state_bytes(getattr(opt, "optim", opt) for opt in opts)
     return step
 
 

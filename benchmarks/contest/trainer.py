@@ -49,6 +49,12 @@ def step(count=1):
     return times
 
 
+def state():
+    """The bytes of optimizer state that this rank holds, and of its largest tensor's."""
+    sizes = getattr(held.step, "state_bytes", list)()
+    return {"bytes": sum(sizes), "largest": max(sizes, default=0)}
+
+
 def finish():
     """Peak bytes, how far a sample of the weights has moved, and the bytes never given back."""
     peak, baseline = memory_bytes("VmHWM") - held.baseline, held.baseline

@@ -81,8 +81,36 @@ class GPT2(nn.Module):
         return torch.randint(self.model.config.vocab_size, (1, self.tokens), generator=generator)
 
 
+class GPT(nn.Module):
+    """In plain torch, with heads of 64 or fewer, and no dropout."""
+
+    def __init__(self, layers, width, vocabulary, rows, tokens):
+        super().__init__()
+        self.shape = (rows, tokens + 1)
+        self.embed, self.place = nn.Embedding(vocabulary, width), nn.Embedding(tokens, width)
+        sizes, order = (
+            (width, -(-width // 64), 4 * width),
+            {"batch_first": True, "norm_first": True},
+        )
+        self.blocks = nn.ModuleList(
+            nn.TransformerEncoderLayer(*sizes, 0.0, "gelu", **order) for _ in range(layers)
+        )
+        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, vocabulary, bias=False))
+
+    def forward(self, tokens):
+        x = self.embed(tokens[:, :-1]) + self.place.weight
+        mask = nn.Transformer.generate_square_subsequent_mask(x.shape[1], dtype=x.dtype)
+        for block in self.blocks:
+            x = block(x, mask, is_causal=True)
+        logits = self.head(x).flatten(0, 1).float()
+        return nn.functional.cross_entropy(logits, tokens[:, 1:].flatten())
+
+    def microbatch(self, generator, dtype):
+        return torch.randint(self.embed.num_embeddings, self.shape, generator=generator)
+
+
 MODELS = {"mlp": MLP, "narrow": MLP, "brief": MLP, "small": SmallTensors, "distilgpt2": GPT2}
-MODELS["odd"] = OddMLP
+MODELS |= {"odd": OddMLP, "gpt": GPT, "busy": GPT}
 
 
 @torch.no_grad()

@@ -190,7 +190,7 @@ def index_for(layout, folder):
     slots = tuple((slot, "float32") for slot in SLOTS)
     store = StoreShape("float32", tuple(b.slice_length for b in layout.buckets), slots)
     parts = {"stage0": template_of(layout.replicas, (store,)).part}
-    entries = entries_of(layout, "stage0")
+    entries = entries_of(layout, 0)
     updates = dict.fromkeys(entries, 1000)
     return replace(read_index(folder), parts=parts, parameters=entries, updates=updates)
 

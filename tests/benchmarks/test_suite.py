@@ -48,6 +48,7 @@ def test_the_parts_run_and_all_contenders_agree(results):
     for heats in results.figures["training"].values():
         assert heats["whole"]["DDP + fused AdamW"]["agrees"]
         assert heats["sharded"]["FSDP2"]["agrees"]
+    assert found["Muon: a rank's state is within its share plus the largest tensor's"][1] is True
 
 
 def test_a_step_between_namespaces_crosses_their_link(results):
@@ -61,6 +62,7 @@ def test_a_step_between_namespaces_crosses_their_link(results):
 def test_publishing_rewrites_the_figures_and_nothing_else(results, tmp_path):
     from results import BLOCK
     from run import publish
+    from tables import rows_of
 
     page, before = tmp_path / "benchmarks.md", (launcher.ROOT / "docs/benchmarks.md").read_text()
     page.write_text(before)
@@ -69,6 +71,17 @@ def test_publishing_rewrites_the_figures_and_nothing_else(results, tmp_path):
     assert page.read_text() == before
 
     results.data["tiny"] = False
+    publish(results, tmp_path, ["muon"])
+    old, new = ({m[2]: m[3] for m in BLOCK.finditer(text)} for text in (before, page.read_text()))
+    assert {key for key in old if old[key] != new[key]} - {"losses"} == {
+        "muon.times",
+        "muon.memory",
+    }
+    kept = [
+        [row for row in rows_of(b["losses"].strip()) if "GPT" not in row[0]] for b in (old, new)
+    ]
+    assert kept[0] == kept[1] != [] and not (tmp_path / "benchmarks.png").exists()
+
     publish(results, tmp_path)
     assert "| Small tensors, bfloat16, 2," in page.read_text()
     assert BLOCK.sub("", page.read_text()) == BLOCK.sub("", before)
