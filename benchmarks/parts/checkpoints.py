@@ -18,7 +18,7 @@ from tables import duration, table, timing
 
 import hpcshard as hs
 from hpcshard.checkpoint.index import index_bytes, parse_index, read_index
-from hpcshard.checkpoint.plan import entries_of, plan_reads
+from hpcshard.checkpoint.plan import entries_of, plan_reads, stores_of
 from hpcshard.checkpoint.run_folder import RunFolder
 from hpcshard.checkpoint.writer import StoreShape, template_of
 from hpcshard.sharding.engine import engine_of
@@ -188,7 +188,8 @@ def index_for(layout, folder):
     """A small real checkpoint's index, with the tensors and files of `layout` in place of its."""
     hs.save(folder, hs.ShardedOptimizer({"w": np.ones(1)}, hs.AdamW(), hs.Mesh()))
     slots = tuple((slot, "float32") for slot in SLOTS)
-    store = StoreShape("float32", tuple(b.slice_length for b in layout.buckets), slots)
+    (name,) = stores_of(layout)
+    store = StoreShape(name, tuple(b.slice_length for b in layout.buckets), slots)
     parts = {"stage0": template_of(layout.replicas, (store,)).part}
     entries = entries_of(layout, 0)
     updates = dict.fromkeys(entries, 1000)
