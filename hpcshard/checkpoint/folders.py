@@ -4,6 +4,7 @@ Only names that hpcshard gives are ever removed, one by one, so other files are 
 """
 
 import contextlib
+import os
 import re
 import secrets
 from collections.abc import Callable
@@ -20,6 +21,7 @@ _OWN_FILE = re.compile(
     rf"(hpcshard-index{SUFFIX}\.json|{PART_NAME}-[0-9]{{5,}}{SUFFIX}\.h5)(\.partial)?"
 )
 STEP_NAME = r"step-([0-9]{8}|[1-9][0-9]{8,17})"
+_STEP_LINE = re.compile(rf"/{STEP_NAME}(?=/)")
 _PENDING_INDEX = re.compile(r"hpcshard-index\.[0-9a-f]{8}\.json")
 _SET_ASIDE = re.compile(rf"{STEP_NAME}\.damaged(-[0-9]+)?")
 
@@ -37,12 +39,14 @@ class Destination:
     in_place: bool
 
     @classmethod
-    def prepare(cls, path: Path) -> "Destination":
+    def prepare(cls, path: Path, *, is_clean: bool = False) -> "Destination":
+        """`is_clean` says that no killed save has left anything beside `path`."""
         with explained("save to", path):
             destination = cls(path, secrets.token_hex(16), path.exists())
             make_folder(path if destination.in_place else path.parent)
             if not destination.in_place:
-                remove_leftovers(path.parent, re.escape(path.name))
+                if not is_clean:
+                    remove_leftovers(path.parent, re.escape(path.name))
                 destination.folder.mkdir()
             elif claims_in(path) or checkpoints_in(path):
                 raise HpcshardError(f"{path} is a run folder. Save to a folder of its own")
@@ -148,14 +152,30 @@ def set_aside(checkpoint: Path) -> Path:
         return checkpoint.rename(free)
 
 
-def prune(run: Path, saved: int, keep: int, keep_every: int | None) -> None:
-    """Remove old checkpoints. Step `saved` must be committed, and is the first of the `keep`."""
-    older = {step: path for step, path in checkpoints_in(run).items() if step < saved}
-    for step in sorted(older, reverse=True)[keep - 1 :]:
-        path = older[step]
-        if (keep_every and step % keep_every == 0) or path.is_symlink():
-            continue
-        _retire(path, path)
+class Pruner:
+    """Removes a run's old checkpoints. It looks into each folder once, however many are kept."""
+
+    def __init__(self, run: Path, keep: int, keep_every: int | None) -> None:
+        self._run, self._keep, self._keep_every = run, keep, keep_every
+        self._known: set[int] = set()
+
+    def prune(self, saved: int, skipped: int) -> None:
+        """Step `saved` must be committed, and is the first of the `keep`.
+
+        If its last steps were `skipped`, the update before them may be the cause. So one
+        checkpoint from before that update stays too, or else the oldest.
+        """
+        present = set(map(int, _STEP_LINE.findall("/".join(["", *os.listdir(self._run), ""]))))  # noqa: PTH208
+        new = present - self._known
+        self._known &= present
+        self._known.update(s for s in new if _counts_as_checkpoint(step_folder(self._run, s)))
+        older = sorted((step for step in self._known if step < saved), reverse=True)
+        sound = next((step for step in older if step < saved - skipped), min(older, default=None))
+        for step in older[self._keep - 1 :]:
+            if (self._keep_every and step % self._keep_every == 0) or (skipped and step == sound):
+                continue
+            if not (path := step_folder(self._run, step)).is_symlink():
+                _retire(path, path)
 
 
 def remove_leftovers(parent: Path, name_pattern: str) -> None:

@@ -19,6 +19,7 @@ import xxhash
 from msgspec import Meta, Struct
 
 from hpcshard.checkpoint.files import damage, open_regular, read_into
+from hpcshard.core.checks import is_too_dense
 from hpcshard.core.dtypes import DTYPES, wide
 from hpcshard.core.errors import HpcshardError
 from hpcshard.core.grid import Grid
@@ -147,6 +148,8 @@ class Index(Struct, frozen=True, kw_only=True):
     suffix: Annotated[str, Meta(pattern=rf"^{SUFFIX}\Z")]
     """Sets the files' names apart from those of a checkpoint that this one replaced."""
     step: Count
+    skipped: Count = 0
+    """How many of the last steps were skipped, in a row."""
     time: str
     loss_scale: DynamicScale | None = None
     sampler: dict[str, Any] | None = None
@@ -272,8 +275,13 @@ def read_index_bytes(folder: Path) -> bytes:
 def parse_index(data: bytes, folder: Path) -> Index:
     try:
         # msgspec's own parser refuses lone surrogates, which names and `extra` may hold.
+        # What follows that key is the user's own, and may have any form.
+        if is_too_dense(data, data.find(b'\n"extra": ')):
+            raise ValueError("it has too many values for its size")
         index = msgspec.convert(_migrated(json.loads(data)), Index)
         _check(index)
+    except MemoryError:
+        raise HpcshardError(f"there is not enough memory to read {folder / INDEX_NAME}") from None
     except (msgspec.ValidationError, ValueError, RecursionError) as error:
         raise damage(folder / INDEX_NAME, f"is not a valid index ({str(error)[:300]})") from None
     return index

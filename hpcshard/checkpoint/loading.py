@@ -143,7 +143,7 @@ def _restore_counts(index: Index, engine: Engine) -> None:
         has_moments = saved_slots.keys() >= set(moments.get(tensor.rule, ()))
         goes_on = has_moments and tensor.stored and not tensor.frozen
         updates[number] = index.updates.get(name, 0) if goes_on else 0
-    counters = replace(engine.counters, step=index.step, updates=updates)
+    counters = replace(engine.counters, step=index.step, updates=updates, skipped=index.skipped)
     if isinstance(engine.settings.loss_scale, LossScale) and (saved := index.loss_scale):
         counters = replace(counters, loss_scale=saved.value, good_steps=saved.good_steps)
     engine.restore(counters)

@@ -28,7 +28,8 @@ from hpcshard.checkpoint.index import (
     read_index,
 )
 from hpcshard.checkpoint.plan import Span, spans_of
-from hpcshard.core.dtypes import HostArray
+from hpcshard.core.checks import listed
+from hpcshard.core.dtypes import HostArray, non_finite
 from hpcshard.core.errors import HpcshardError
 from hpcshard.core.values import bytes_of, known_dtype
 
@@ -171,7 +172,7 @@ def newest_at(path: Path) -> Reader:
 
 
 def problems_of(folder: Path) -> list[str]:
-    """A message for each damaged file, up to a limit. Reads every byte."""
+    """A message for each damaged file, up to a limit, or else for weights that are not finite."""
     try:
         index = read_index(folder)
     except HpcshardError as error:
@@ -185,4 +186,14 @@ def problems_of(folder: Path) -> list[str]:
                 reader.verify(part, number)
             except HpcshardError as error:
                 problems.append(str(error))
+        if not problems and (names := [n for n in index.updates if _is_spoiled(reader, n)]):
+            problems.append(f"{folder} has weights that are infinite or NaN, in {listed(names)}")
     return problems
+
+
+def _is_spoiled(reader: Reader, name: str) -> bool:
+    """From format 2 on, a save has only the infinities that the model began with, as masks."""
+    for piece in reader.pieces(reader.index.parameters[name]):
+        if non_finite(piece) and (reader.index.format == 1 or np.isnan(piece).any()):
+            return True
+    return False

@@ -44,7 +44,7 @@ class RunFolder:
         job: BatchJob = NO_JOB,
     ) -> None:
         self._path, self._engine, self._sampler, self._job = path, engine, sampler, job
-        self._keep, self._keep_every, self._asynchronous = keep, keep_every, asynchronous
+        self._pruner, self._asynchronous = folders.Pruner(path, keep, keep_every), asynchronous
         self._world = engine.comms.world
         self._lease: RunLease | None = None
         self._saver: Saver | None = None
@@ -194,7 +194,7 @@ class RunFolder:
         self._outages = self._lease.outages if self._lease else 0
         in_background = self._asynchronous and not wait
         path = folders.step_folder(self._path, step)
-        save = self._saver.capture(path, extra, snapshot=in_background)
+        save = self._saver.capture(path, extra, snapshot=in_background, is_clean=not self._outages)
         if in_background:
             self._pending = BackgroundSave(save, self._commit, self._world)
         else:
@@ -221,7 +221,7 @@ class RunFolder:
             self._confirm_lease()
             _note_saved(self._path)
             try:
-                folders.prune(self._path, save.index.step, self._keep, self._keep_every)
+                self._pruner.prune(save.index.step, save.index.skipped)
             except OSError as error:
                 log.warning("hpcshard: cannot remove an old checkpoint: %s", error)
 

@@ -202,8 +202,11 @@ class Saver:
                 self._parameters |= entries
         self._environment = environment_of(engine) if comms.world.rank == 0 else {}
 
-    def capture(self, path: Path, extra: object, *, snapshot: bool) -> Save:
-        """A save of the present state. Without `snapshot`, that must stay until it is written."""
+    def capture(self, path: Path, extra: object, *, snapshot: bool, is_clean: bool = False) -> Save:
+        """A save of the present state. Without `snapshot`, that must stay until it is written.
+
+        `is_clean` is as in `Destination.prepare`.
+        """
         engine, world = self._engine, self._engine.comms.world
         engine.wait_for_weights()
         for check in engine.save_checks:
@@ -214,7 +217,7 @@ class Saver:
             report, encoded = self._report(extra, files)
         reports = world.gather(report)
         with world.failing_together():
-            destination = Destination.prepare(path) if world.rank == 0 else None
+            destination = Destination.prepare(path, is_clean=is_clean) if world.rank == 0 else None
         to = world.broadcast(destination)
         index = self._index(to, reports, encoded) if world.rank == 0 else None
         if not any(tensor.frozen for tensor in engine.model.parameters.values()):
@@ -248,8 +251,14 @@ class Saver:
             snapshot.take()
         source = snapshot or self._engine
 
+        check = self._engine.finite.checker(self._engine.steps_taken)
+
         def slices(store: str, slot: str) -> Iterator[HostArray]:
-            return (source.read(bucket, slot) for bucket in self._stores[store])
+            for bucket in self._stores[store]:
+                values = source.read(bucket, slot)
+                if slot == WEIGHT:  # As they are written, which costs a background save no pause.
+                    check(bucket, values)
+                yield values
 
         if frozen not in self._parts:
             return []
@@ -294,6 +303,7 @@ class Saver:
             id=destination.id,
             suffix=destination.suffix,
             step=engine.steps_taken,
+            skipped=counters.skipped,
             time=datetime.now(timezone.utc).isoformat(timespec="seconds"),
             loss_scale=scale if isinstance(engine.settings.loss_scale, LossScale) else None,
             sampler=self._sampler or engine.history.sampler,

@@ -1,5 +1,6 @@
 """Check every byte of a checkpoint against its checksums. Exits with 1 if any is damaged.
 
+So it does if trained weights have become infinite or NaN.
 PATH is one checkpoint, or a run folder, all of whose checkpoints are checked.
 
 example: hpcshard verify runs/demo

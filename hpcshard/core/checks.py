@@ -40,6 +40,16 @@ def is_scalar(value: object) -> bool:
     return hasattr(value, "__float__") and shape == ()
 
 
+def is_too_dense(json: bytes, end: int = -1) -> bool:
+    """Whether JSON, up to any `end`, has far more values than real files of its size.
+
+    Parsed, junk such as `[{},{},...]` would take 30 times its size in memory.
+    """
+    end = len(json) if end < 0 else end
+    containers = json.count(b"{", 0, end) + json.count(b"[", 0, end)
+    return containers > 100_000 + end // 32 or json.count(b",", 0, end) > 500_000 + end // 12
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
 

@@ -35,6 +35,14 @@ def full_precision(weights: HostArray, masters: HostArray) -> HostArray:
     return np.where(holds, masters, weights.astype(masters.dtype))
 
 
+def non_finite(values: HostArray) -> int:
+    """How many are infinite or NaN."""
+    if values.itemsize > 2:
+        return values.size - int(np.count_nonzero(np.isfinite(values)))
+    exponent = np.array(np.inf, values.dtype).view(np.uint16)  # NumPy is slow in half precision.
+    return int(np.count_nonzero(values.view(np.uint16) & exponent == exponent))
+
+
 def wide(dtype: str) -> str:
     """The type of a parameter's gradient sums, master copy and moments."""
     return "float32" if is_half(dtype) else dtype

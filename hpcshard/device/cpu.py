@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from hpcshard.core.dtypes import NAME_OF, HostArray, wide
 from hpcshard.device import cpu_kernels
@@ -155,6 +156,9 @@ class CpuDevice:
 
     def add_squares(self, bins: HostArray, values: HostArray) -> None:
         compiled(cpu_kernels.add_squares, NAME_OF[values.dtype])(bins, values)
+
+    def checksum(self, array: HostArray) -> int:
+        return xxhash.xxh3_64_intdigest(array.view(np.uint8).data)
 
     def update(
         self, formula: Formula, operands: Operands, rows: HostArray, table: HostArray

@@ -205,6 +205,13 @@ class CudaDevice:
         grid = min(-(-blocks * TEAM // THREADS), most)
         self._launch("add_squares", values.dtype, grid, (bins, values, np.int64(blocks)))
 
+    def checksum(self, array: Array) -> int:
+        total, vectors = self.zeros(1, np.dtype(np.uint64)), array.nbytes // VECTOR_BYTES
+        most = _NORM_GRID_PER_MULTIPROCESSOR * self._properties["multiProcessorCount"]
+        grid = min(-(-vectors // THREADS), most)
+        self._launch("checksum", array.dtype, grid, (total, array, np.int64(vectors)))
+        return int(self.download(total)[0])
+
     def update(self, formula: Formula, operands: Operands, rows: Array, table: Array) -> None:
         weights = operands.weights
         moments = (*operands.moments, None, None, None)[:3]

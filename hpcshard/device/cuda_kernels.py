@@ -25,7 +25,7 @@ PIECE_FIELDS = 5
 TEAM = 8
 """Threads that share a norm block."""
 
-NAMES: tuple[str, ...] = ("pack_few", "pack_many", "ordered_sum", "add_squares")
+NAMES: tuple[str, ...] = ("pack_few", "pack_many", "ordered_sum", "add_squares", "checksum")
 NAMES += tuple(f"{formula}_update" for formula in get_args(Formula))
 
 

@@ -190,6 +190,9 @@ class Device(Protocol):
         A block is squared in float64, then folded in half until one element is left.
         """
 
+    def checksum(self, array: Array) -> int:
+        """64 bits of a whole number of blocks, which only devices of one kind agree on."""
+
     def update(self, formula: Formula, operands: Operands, rows: Array, table: Array) -> None:
         """Scale, clip, update and cast in one pass.
 

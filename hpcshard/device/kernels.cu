@@ -231,6 +231,20 @@ KERNEL add_squares(Bits* bins, const Wide* __restrict__ values, Index block_coun
     if (part) atomicAdd(bins + thread, part);
 }
 
+// A checksum. Each word has an odd factor of its own, so a change to any one word shows.
+
+KERNEL checksum(Bits* total, const unsigned* words, Index vector_count) {
+    Bits sum = 0;
+    for (Index i = Index(blockIdx.x) * THREADS + threadIdx.x; i < vector_count;
+         i += Index(gridDim.x) * THREADS) {
+        const Vector<unsigned, 4> some = load<unsigned, 4>(words + 4 * i);
+        const Bits factor = Bits(i + 1) * 0x9E3779B97F4A7C15ull;
+#pragma unroll
+        for (int k = 0; k < 4; ++k) sum += some.at[k] * ((factor ^ factor >> (29 + k)) | 1);
+    }
+    if (sum) atomicAdd(total, sum);
+}
+
 // The update: scale, clip, the rule and the cast in one pass.
 
 struct Operands {

@@ -16,6 +16,7 @@ from typing import Annotated, Any, TypeAlias, TypeVar, get_args
 import msgspec
 from msgspec import Meta, Struct
 
+from hpcshard.core.checks import is_too_dense
 from hpcshard.core.errors import HpcshardError
 from hpcshard.planning.cluster import (
     MOST_DEVICES,
@@ -111,6 +112,8 @@ def read_cluster(path: str | os.PathLike[str]) -> Cluster:
 def parse_cluster(content: bytes) -> Cluster:
     if len(content) > MOST_BYTES:
         raise HpcshardError(f'it is over {MOST_BYTES // 10**6} MB. Use "network", not "links"')
+    if is_too_dense(content):
+        raise HpcshardError("it has too many values for its size to describe a cluster")
     try:  # Unlike msgspec's parser, this one reads UTF-16 and shows repeated keys.
         document = json.loads(content, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
@@ -125,6 +128,7 @@ def parse_cluster(content: bytes) -> Cluster:
         cluster = _from_short_form(_checked(_ShortForm, document, ""))
     else:
         form = _checked(_FullForm, document, "")
+        _require_size(0, len(form.machines), has_links=False)
         cluster = _cluster(_by_path("machines", form.machines), _by_path("links", form.links))
     require_connected(cluster)
     return cluster

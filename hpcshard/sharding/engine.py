@@ -1,25 +1,26 @@
 """The sharded optimizer itself. Every other package trains, saves and loads through an Engine."""
 
+import contextlib
+import functools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
-import xxhash
 
 from hpcshard.comm.process_groups import ProcessGroups
 from hpcshard.comm.routes import slices_by_team
 from hpcshard.comm.transport import transport_for
-from hpcshard.core import exact
 from hpcshard.core.checks import is_scalar, non_negative
 from hpcshard.core.clock import Clock
-from hpcshard.core.dtypes import DTYPES, Array, Gradients, HostArray
+from hpcshard.core.dtypes import DTYPES, Array, Gradients
 from hpcshard.core.errors import HpcshardError
 from hpcshard.device.interface import Device
 from hpcshard.device.select import device_for
 from hpcshard.sharding.assignment import Assignment
 from hpcshard.sharding.bucketer import BufferPool, GradBucketer, ReduceContext, checked_index
+from hpcshard.sharding.health import FiniteWeights, require_equal_replicas
 from hpcshard.sharding.layout import (
     Layout,
     Tensor,
@@ -42,8 +43,9 @@ from hpcshard.sharding.reduce_scatter import (
 from hpcshard.sharding.reducer import Reducer, Stage1Reducer, Stage2Reducer
 from hpcshard.sharding.rules import WHOLE, Rule, comparable, learning_rate, update_rule_of
 from hpcshard.sharding.settings import MIB, Settings
-from hpcshard.sharding.state import Counters, ResumeHistory, SlotShards, Stateful
+from hpcshard.sharding.state import WEIGHT, Counters, ResumeHistory, SlotShards, Stateful
 from hpcshard.sharding.ties import Ties
+from hpcshard.sharding.totals import total_up
 from hpcshard.sharding.two_level import TwoLevelReduceScatter
 from hpcshard.sharding.update import Updater
 from hpcshard.sharding.whole import WholeTensors
@@ -67,17 +69,6 @@ class StepResult:
     """The rule's learning rate, without any group's override."""
     skipped: bool
     """Whether a gradient was not finite, so that nothing was updated."""
-
-
-class _Totals(NamedTuple):
-    """The few numbers that all ranks agree on at each step."""
-
-    squares: float
-    """Of all gradient sums. NaN if one of them is not finite."""
-    weight: float
-    loss: float | None
-    microbatches: range
-    ties_touched: HostArray
 
 
 class Engine:
@@ -160,7 +151,8 @@ class Engine:
         scale = scaling.init_scale if isinstance(scaling, LossScale) else scaling
         self.counters = Counters(0, np.zeros(len(layout.tensors), np.int64), scale)
         self.history = ResumeHistory(((0, grid),))
-        self._is_torn = False
+        self._is_torn = self._has_part_of_a_round = False
+        self.finite = FiniteWeights(layout, flat.slice_index)
         self.last_result: StepResult | None = None
         self.last_microbatches = range(1)
         """The counts that the last step could mean: from those with a weight up to all."""
@@ -173,7 +165,13 @@ class Engine:
         """Further names of parameters or buffers, which an adapter ties by itself. For exports."""
         self.framework_waits: list[Callable[[], None]] = []
         """Each finishes the work on the weights that a framework has queued on its own streams."""
-        self.save_checks: list[Callable[[], None]] = []
+        self.step_checks: list[Callable[[range], None]] = []
+        """Each gets a step's `last_microbatches` before the update, and may raise on all ranks."""
+        self.on_discard: list[Callable[[], None]] = []
+        """Each drops the gradients that a framework still has of a step that is given up."""
+        self.save_checks: list[Callable[[], None]] = [
+            functools.partial(require_equal_replicas, layout, flat, comms)
+        ]
         """Each is collective, and raises on all ranks if the state is not fit to be saved."""
 
         flat.start_from(params)
@@ -202,13 +200,14 @@ class Engine:
                 raise _not_named(grads)
         except HpcshardError as error:
             self.refuse(error)
-        bucketer = self._reducer.begin(weight, 0, checked=checked is not None)
-        if checked is None:
-            self._reducer.end(self._put_each(grads, bucketer))
-        else:
-            bucketer.put_checked(checked)
-            self._reducer.end()
-        self.record_microbatch(weight, loss)
+        with self._all_or_nothing(collective=self.meets_every_round):
+            bucketer = self._reducer.begin(weight, 0, checked=checked is not None)
+            if checked is None:
+                self._reducer.end(self._put_each(grads, bucketer))
+            else:
+                bucketer.put_checked(checked)
+                self._reducer.end()
+            self.record_microbatch(weight, loss)
 
     def begin_round(self, weight: float, chunk: int = 0) -> GradBucketer:
         """For adapters, which `put` a microbatch's gradients into the result as they are made."""
@@ -228,35 +227,45 @@ class Engine:
 
     def step(self, rules: Sequence[Rule] | None = None) -> StepResult:
         """Collective. `rules` stands in for the settings', for adapters whose users change them."""
-        rules, before, scaling = (
-            rules or self.settings.rules,
-            self.counters,
-            self.settings.loss_scale,
-        )
-        if self._overlap:
-            self._overlap.wait_for_all()
-        with self.clock.reduce:  # The updater charges its own time.
-            self._reducer.complete()
-            try:
-                with self.comms.world.failing_together():
-                    self.require_whole()
-                    rates = [learning_rate(rule, before.step) for rule in rules]
-                self.comms.replicas.max_in_place(self._shard.touched)
-                touched = self._shard.touched.astype(bool)
-                self._ties.combine(self._shard)
-                names = ", ".join(map(comparable, rules))
-                totals = self._total_up(touched, f"step {before.step} at lr {rates} of {names}")
-                self._ties.mark(touched, totals.ties_touched)
+        with self._all_or_nothing(collective=True):
+            if self._overlap:
+                self._overlap.wait_for_all()
+            with self.clock.reduce:  # The updater charges its own time.
+                self._reducer.complete()
+                try:
+                    return self._step(rules or self.settings.rules)
+                finally:
+                    self._reducer.clear()
+                    self._has_part_of_a_round = False
 
-                to_mean = 1 / (totals.weight * before.loss_scale) if totals.weight else 0.0
-                norm = math.sqrt(totals.squares) * to_mean
-                skipped = not math.isfinite(norm)
-                self._is_torn = True
-                if not skipped:
-                    clip = min(1.0, (self.settings.clip_norm or math.inf) / (norm + _CLIP_EPS))
-                    self._updater.apply(rules, rates, before, to_mean * clip, touched)
-            finally:
-                self._reducer.clear()
+    def _step(self, rules: Sequence[Rule]) -> StepResult:
+        before, scaling = self.counters, self.settings.loss_scale
+        with self.comms.world.failing_together():
+            self.require_whole()
+            if self._has_part_of_a_round:
+                raise HpcshardError(
+                    "an exception interrupted a microbatch of this step, so its gradients are "
+                    "discarded. Take the step again from its first microbatch"
+                )
+            rates = [learning_rate(rule, before.step) for rule in rules]
+        self.comms.replicas.max_in_place(self._shard.touched)
+        touched = self._shard.touched.astype(bool)
+        self._ties.combine(self._shard)
+        names = ", ".join(map(comparable, rules))
+        in_force = f"step {before.step} at lr {rates} of {names}"
+        totals = total_up(self._shard, self._ties.touched(touched), self.comms, in_force)
+        self._ties.mark(touched, totals.ties_touched)
+        for check in self.step_checks:
+            check(totals.microbatches)
+
+        to_mean = 1 / (totals.weight * before.loss_scale) if totals.weight else 0.0
+        norm = math.sqrt(totals.squares) * to_mean
+        skipped = not math.isfinite(norm)
+        self.finite.before_update(lambda bucket: self.read(bucket, WEIGHT))
+        self._is_torn = True
+        if not skipped:
+            clip = min(1.0, (self.settings.clip_norm or math.inf) / (norm + _CLIP_EPS))
+            self._updater.apply(rules, rates, before, to_mean * clip, touched)
         with self.clock.gather:
             self.device.synchronize()  # What has been gathered is now complete, for any stream.
         if self._overlap:
@@ -267,17 +276,31 @@ class Engine:
             scale, good_steps = next_scale(scaling, scale, good_steps, skipped=skipped)
             now = f"; the loss scale is now {scale:g}"
         updates = before.updates if skipped else before.updates + touched
-        self.counters = Counters(before.step + 1, updates, scale, good_steps)
+        in_a_row = (before.skipped + 1) * skipped
+        self.counters = Counters(before.step + 1, updates, scale, good_steps, in_a_row)
+        is_first, self.last_microbatches = self.last_result is None, totals.microbatches
+        self.last_result = StepResult(self.steps_taken, totals.loss, norm, rates[0], skipped)
         self._is_torn = False
         if skipped:
-            if self._overlap and self._overlap.guards and self.last_result:
+            if self._overlap and self._overlap.guards and not is_first:
                 now += ". With overlap=True, a weight that is read too early is NaN"
             self.comms.world.warn(f"step {self.steps_taken} skipped: a gradient is not finite{now}")
-        if self.last_result is None:
+        if is_first:
             self._advise_presum(totals.microbatches[-1])
-        self.last_microbatches = totals.microbatches
-        self.last_result = StepResult(self.steps_taken, totals.loss, norm, rates[0], skipped)
         return self.last_result
+
+    @contextlib.contextmanager
+    def _all_or_nothing(self, *, collective: bool) -> Iterator[None]:
+        """An HpcshardError comes on all ranks at once, but any other may come on this one alone."""
+        try:
+            yield
+        except HpcshardError:
+            raise
+        except BaseException:
+            self._has_part_of_a_round = self._reducer.has_gradients()
+            if collective and self.comms.world.size > 1:
+                self.comms.mark_interrupted()
+            raise
 
     def require_whole(self) -> None:
         """Raise if an exception has left this rank's state between two steps."""
@@ -291,11 +314,14 @@ class Engine:
     def discard_step(self) -> None:
         """Forget this step's gradients, on this rank."""
         self._reducer.clear()
+        self._has_part_of_a_round = False
+        for forget in self.on_discard:
+            forget()
 
     def leave_step(self) -> None:
         """Serve other replicas' rounds until all have left the step, and forget it. Collective."""
         self._reducer.leave()
-        self._reducer.clear()
+        self.discard_step()
 
     @property
     def steps_taken(self) -> int:
@@ -326,6 +352,7 @@ class Engine:
 
     def all_gather_params(self) -> None:
         """Copy the owners' weights to every rank that holds them. Collective."""
+        self.finite.forget()
         self._ties.share(self._flat.owned)
         self._flat.all_gather(self.layout.stored_buckets)
         self.device.synchronize()
@@ -359,44 +386,6 @@ class Engine:
                 self._reducer.clear()
             raise
         return None
-
-    def _total_up(self, touched: HostArray, in_force: str) -> _Totals:
-        """Exact sums, which no layout changes. All ranks must give the same text `in_force`."""
-        comms = self.comms
-        squares, microbatches = self._shard.read_back()
-        weights = [weight for weight, _ in microbatches if weight]
-        losses = [(w, float(loss)) for w, loss in microbatches if w and loss is not None]
-        fingerprint = xxhash.xxh32_intdigest(in_force.encode())
-        parts = {
-            "squares": squares,
-            "weight": exact.bins_of(weights),
-            "loss": exact.bins_of(weight * loss for weight, loss in losses),
-            "loss_weight": exact.bins_of(weight for weight, _ in losses),
-            "counts": np.array([len(weights), len(microbatches), fingerprint]),
-            "ties": self._ties.touched(touched),
-        }
-        row = np.concatenate(list(parts.values()))
-        comms.replicas.sum_in_place(row)
-        edges = np.cumsum([part.size for part in parts.values()])[:-1]
-        stages = dict(zip(parts, np.hsplit(comms.pipeline.allgather_rows(row), edges), strict=True))
-
-        if (stages["counts"][:, 2] != fingerprint * comms.replicas.size).any():
-            comms.world.require_same("this step's settings", {"the setting": in_force})
-        stage_weights = [exact.rounded(bins) for bins in stages["weight"]]
-        if any(weight != stage_weights[0] for weight in stage_weights[1:]):
-            raise HpcshardError(
-                f"the pipeline stages' microbatch weights add up to {stage_weights}. "
-                "Every stage must accumulate every microbatch, with the same weight"
-            )
-        loss_weight = exact.rounded(stages["loss_weight"].sum(axis=0))
-        weighted, calls, _ = stages["counts"][0].tolist()
-        return _Totals(
-            squares=exact.rounded(stages["squares"].sum(axis=0)),
-            weight=stage_weights[0],
-            loss=exact.rounded(stages["loss"].sum(axis=0)) / loss_weight if loss_weight else None,
-            microbatches=range(weighted, calls + 1),
-            ties_touched=stages["ties"].sum(axis=0),
-        )
 
 
 class Trainable(Protocol):

@@ -34,6 +34,9 @@ class Reducer(Protocol):
     def leave(self) -> None:
         """Wait until all replicas have given the step up. Collective."""
 
+    def has_gradients(self) -> bool:
+        """Whether a round has begun since the last `clear`."""
+
     def clear(self) -> None:
         """Forget this step's gradients."""
 
@@ -73,7 +76,7 @@ class Stage2Reducer:
         self._serial = next(context.comms.serials)
         context.comms.reducers[self._serial] = self
         self._open: GradBucketer | None = None
-        self._needs_verdict = False
+        self._needs_verdict = self._has_begun = False
 
     def begin(self, weight: float, chunk: int, *, checked: bool) -> GradBucketer:
         with self._context.clock.reduce:
@@ -87,10 +90,10 @@ class Stage2Reducer:
         bucketer.finish()
         with self._context.clock.reduce:
             self._scatter.end_round()
-        self._open = None
-        self._check.resume()
         if bucketer.counts:
             self._shard.touched[list(bucketer.arrived)] = 1
+        self._open = None
+        self._check.resume()
         try:
             if self._needs_verdict:
                 with self._context.clock.reduce:
@@ -112,9 +115,13 @@ class Stage2Reducer:
     def leave(self) -> None:
         self._serve(Intent.LEAVING)
 
+    def has_gradients(self) -> bool:
+        return self._has_begun
+
     def clear(self) -> None:
         self._shard.clear()
         self._scatter.clear()
+        self._has_begun = False
 
     def _serve(self, intent: Intent) -> None:
         while header := self._agree(intent):
@@ -123,6 +130,7 @@ class Stage2Reducer:
             reducer.end()
 
     def _enter(self, header: MicrobatchHeader) -> GradBucketer:
+        self._has_begun = True
         self._scatter.begin_round(header.chunk, header.weights)
         self._check.suspend()
         self._needs_verdict = header.streaming
@@ -184,6 +192,7 @@ class Stage1Reducer(Stage2Reducer):
 
     def begin(self, weight: float, chunk: int, *, checked: bool) -> GradBucketer:
         self._require_no_round()
+        self._has_begun = True
         self._open = GradBucketer(self._context, chunk, [weight] * self._replicas.size, self._local)
         return self._open
 
@@ -202,8 +211,8 @@ class Stage1Reducer(Stage2Reducer):
             self._scatter.end_round()
 
     def clear(self) -> None:
-        super().clear()
         self._local.filled.clear()
+        super().clear()
 
 
 class LocalSum:

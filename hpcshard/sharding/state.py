@@ -25,6 +25,8 @@ class Counters:
     loss_scale: float
     good_steps: int = 0
     """Those since a dynamic loss scale last changed."""
+    skipped: int = 0
+    """How many of the last steps were skipped, in a row."""
 
 
 @dataclass(frozen=True)

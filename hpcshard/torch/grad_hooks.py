@@ -135,6 +135,11 @@ class GradHooks:
             self._set_grads(placeholders=False)
         self.has_microbatches = False
 
+    def drop_gradients(self) -> None:
+        """As `forget_step`, for a step that is given up: what is in `.grad` goes too."""
+        self.has_microbatches = True
+        self.forget_step()
+
     def refuse(self, error: HpcshardError) -> None:
         """Raise on all replicas, also on those that have gone on to the step."""
         with self._dropping_step_on_error():
@@ -179,9 +184,10 @@ class GradHooks:
                 if parameter.grad is not None:
                     self._packer.take(parameter, parameter.grad)
             self._packer.flush()
-            self._engine.end_round()
+            # First, since the round stays open, and refuses all else, if an exception comes here.
             loss = None if self._loss is None else as_array(self._loss)
             self._engine.record_microbatch(self._weight, loss)
+            self._engine.end_round()
         failure = self._packer.failure
         self._reset_microbatch()
         self.has_microbatches = True
@@ -248,8 +254,6 @@ class GradHooks:
             yield
         except HpcshardError:
             self._engine.discard_step()
-            self.has_microbatches = True  # So that what is in `.grad` goes too.
-            self.forget_step()
             raise
 
 

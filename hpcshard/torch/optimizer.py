@@ -62,7 +62,7 @@ def shard(
     comms = comms_of(mesh)
     comms.check_same_collective("hpcshard.torch.shard()")
     with comms.world.failing_together():
-        optimizers, module = checked_optimizers(optimizer), checked_module(model)
+        module, optimizers = checked_module(model), checked_optimizers(optimizer)
         members = members_of(optimizers, module.parameters, per_tensor)
         settings = settings_of(members, module.parameters, options)
         check_mesh(comms, module.device)
@@ -163,11 +163,8 @@ class TorchOptimizer(Optimizer):
             checks.warn_of_new_buffers()
             return schedulers.dump()
 
-        def restore(saved: dict[str, Any]) -> None:
-            schedulers.restore(saved)
-            hooks.forget_step()
-
-        engine.stateful["torch"] = Stateful(dump, restore)
+        engine.stateful["torch"] = Stateful(dump, schedulers.restore)
+        engine.on_discard.append(hooks.drop_gradients)
         for number, member in enumerate(members):
             if member.whole:
                 member.whole.register(engine, f"optimizer{number}")

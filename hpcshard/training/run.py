@@ -19,6 +19,7 @@ from hpcshard.core.exit_hook import is_orderly
 from hpcshard.core.records import STOPPED_EARLY
 from hpcshard.launch.schedulers import current_scheduler
 from hpcshard.sharding.engine import Trainable, engine_of
+from hpcshard.sharding.loss_scale import LossScale
 from hpcshard.training.control import (
     CLOSES_RUN,
     IS_INTERRUPTED,
@@ -57,6 +58,7 @@ class Run:
         async_save: Write in the background, from a copy of this rank's shard.
         stop_signals: The signals, to any one rank, that make the run save and exit.
         hang_timeout: End the job if a rank makes no progress for so many seconds.
+        max_skipped: Raise once so many steps in a row were skipped. None: never.
         progress: Show progress on standard error.
         trace: Record this rank's timeline for Perfetto: of every step, or of a range of steps.
     """
@@ -74,6 +76,7 @@ class Run:
         async_save: bool = True,
         stop_signals: Sequence[int | str] = ("USR1", "TERM"),
         hang_timeout: float | None = None,
+        max_skipped: int | None = 20,
         progress: bool = True,
         trace: bool | range = False,
     ) -> None:
@@ -83,6 +86,7 @@ class Run:
         self._engine.comms.check_same_collective("hpcshard.Run()")
         self._dir = agreed_path(self._world, "dir", dir)
         saving = {"keep": keep, "keep_every": keep_every, "save_every": save_every}
+        saving["max_skipped"] = self._max_skipped = max_skipped
         with self._world.failing_together():
             if not isinstance(sampler, Sampler | None):
                 raise HpcshardError(f"sampler must be an hpcshard.Sampler, not {sampler!r}")
@@ -147,6 +151,8 @@ class Run:
             threads.callback(self._control.close)
             self._saver = RunSaver(self._dir, self._opt, self._folder, self._logger, self.extra)
             self._has_stopped = False
+            engine.step_checks.append(self._check_microbatches)
+            resources.callback(engine.step_checks.remove, self._check_microbatches)
             self._resources = resources.pop_all()
         verb = "starting" if restored is None else "resuming"
         self._logger.say(f"{verb} {self._dir} at step {step} on {counted(world.size, 'rank')}")
@@ -163,6 +169,9 @@ class Run:
             self._resources, self._signals.is_holding = None, True
             if error is None or (isinstance(error, SystemExit) and self._saves_on(error)):
                 self._close(is_stop=isinstance(error, PlannedExit))
+            else:  # The script may catch it, and train on.
+                self._begun = None
+                self._engine.discard_step()
 
     def steps(self, total: int) -> Iterator[int]:
         """Yield the steps from where the run stands. Each needs one `opt.step()`. Collective.
@@ -281,6 +290,7 @@ class Run:
             self._folder.poll(flags)
             if is_first:
                 self._saver.check(self.extra)
+            self._check_skipped()
         is_due = flags & SAVE_IS_OLD or (self._save_every and step % self._save_every == 0)
         if is_due and step < total and self._folder.saved_step != step:
             self._saver.save(self.extra, wait=False)
@@ -327,14 +337,29 @@ class Run:
                 "once. Accumulate all of a step's microbatches, then step"
             )
         self._reached = self._engine.steps_taken
-        made = self._engine.last_microbatches
-        if self._sampler and self._sampler._count not in made:
+        return True
+
+    def _check_microbatches(self, made: range) -> None:
+        """Before the update, so that a step with too few, or with a failed try's, is not taken."""
+        is_in_loop = self._begun == self._engine.steps_taken
+        if is_in_loop and self._sampler and self._sampler._count not in made:
             raise HpcshardError(
-                f"step {self._engine.steps_taken - 1} took {made[-1]} microbatches over all ranks, "
+                f"step {self._begun} took {made[-1]} microbatches over all ranks, "
                 f"but the sampler deals {self._sampler._count}. Accumulate once for each item of "
                 "sampler.at(step); to skip one, give it a weight of 0"
             )
-        return True
+
+    def _check_skipped(self) -> None:
+        """Above 1, a dynamic loss scale may be the cause, and is still on its way down."""
+        counters, scaling = self._engine.counters, self._engine.settings.loss_scale
+        is_adapting = isinstance(scaling, LossScale) and counters.loss_scale > 1
+        if self._max_skipped and counters.skipped >= self._max_skipped and not is_adapting:
+            self._folder.finish_pending()
+            raise HpcshardError(
+                f"all {counters.skipped} steps since step {counters.step - counters.skipped} were "
+                "skipped, since their gradients were not finite. Find the cause, and remove the "
+                "later checkpoints to resume from before it. To allow more, set max_skipped"
+            )
 
     def _save_changes(self, *, edits_possible: bool = True) -> None:
         if self._engine.steps_taken >= self._reached:  # Or an older one was loaded, to evaluate it.

@@ -106,6 +106,8 @@ class RunSaver:
             for bucket in engine.layout.stored_buckets:
                 for slot in engine.slots(bucket):
                     hasher.update(engine.read(bucket, slot).view(np.uint8).data)
+            for name in engine.whole.held:
+                hasher.update(_hashed(name, engine.whole.optimizer_of[name].dump(name))[0])
             for name, attached in (*engine.stateful.items(), *engine.buffers.items()):
                 value = attached.dump()
                 if engine.comms.replicas.rank == 0:

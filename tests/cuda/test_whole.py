@@ -39,6 +39,21 @@ def test_muon_agrees_with_the_cpu_and_has_one_digest(ranks):
     assert [one for one, _ in ranks(2, trained, "cuda")] == [digest] * 2
 
 
+def test_a_save_finds_one_bit_that_differs_between_replicas(ranks, tmp_path):
+    def check():
+        mesh, opt = problem.build("mixed", mesh={"device": "cuda"})
+        hs.save(tmp_path, opt)
+        for name in ("embed", "layer.w", "layer.bias", "out.bias"):
+            values = gpu.to_host(opt.params[name])
+            flipped = values.copy()
+            flipped.reshape(-1).view(np.uint8)[-1] ^= 128 * mesh.rank
+            opt.params[name] = flipped
+            assert f"{name!r} is not the same on rank 1" in error_of(hs.save, tmp_path, opt)
+            opt.params[name] = values
+
+    ranks(2, check)
+
+
 def test_offload_is_refused(ranks):
     def refusal():
         return error_of(problem.build, mesh={"device": "cuda"}, groups=GROUPS, offload=True)

@@ -266,7 +266,7 @@ def test_mistakes_in_the_loop_raise_on_every_rank(ranks, tmp_path):
 
         expect("some ranks left the loop while the others", one_rank_breaks_early)
         expect(r"opt.step\(\) 0 times in step 0", lambda *_: None)
-        expect(r"opt.step\(\) 2 times", lambda _, opt, *__: [opt.step(), opt.step()])
+        expect(r"opt.step\(\) 2 times", lambda _, *on: [take_step(*on), on[0].step()])
         expect("took 3 microbatches over all ranks, but the sampler deals 7", one_microbatch)
         expect("rank 1 has reached the way out of the run's loop", one_rank_breaks)
 

@@ -1,0 +1,82 @@
+"""Checks that weights are fit to be saved: alike on all replicas, and as finite as they began."""
+
+import os
+from collections import Counter
+from collections.abc import Callable
+
+import numpy as np
+
+from hpcshard.comm.process_groups import ProcessGroups
+from hpcshard.core.dtypes import HostArray, non_finite
+from hpcshard.core.errors import HpcshardError
+from hpcshard.sharding.layout import Bucket, Layout, owned_segments
+from hpcshard.sharding.params import FlatParams
+
+
+def require_equal_replicas(layout: Layout, params: FlatParams, comms: ProcessGroups) -> None:
+    """Raise on all ranks if a replica's weights differ from most others'. Collective."""
+    replicas, world = comms.replicas, comms.world
+    if replicas.size == 1:
+        return
+    checksums = [params.device.checksum(flat) for flat in params.flat.values()]
+    rows = replicas.allgather_rows(np.array([0, *checksums], np.uint64))
+    differs = bool((rows != rows[0]).any())
+    if world.first_rank_with(differs) is None:
+        return
+    error = None
+    if differs:  # Only now is each tensor hashed, to name it. Padding may differ harmlessly.
+        kinds = [row.tobytes() for row in rows]
+        usual = kinds.index(Counter(kinds).most_common(1)[0][0])
+        mine = {t.tie or t.name: params.hash_of(t) for t in layout.tensors if t.stored}
+        here = f"rank {world.job_rank} on {os.uname().nodename}"
+        there, theirs = replicas.broadcast((here, mine), usual)
+        if name := next((name for name in mine if mine[name] != theirs[name]), None):
+            error = HpcshardError(
+                f"nothing was saved, since {name!r} is not the same on {here} as on {there}. "
+                "Either the script changed it on some ranks only, or memory or a link is faulty. "
+                "Resume from the last checkpoint"
+            )
+    world.raise_if_any(error)
+
+
+class FiniteWeights:
+    """Tells whether a rank's slices have more infinities and NaNs than before its first update.
+
+    Some models begin with them, as masks.
+    """
+
+    def __init__(self, layout: Layout, slice_index: int) -> None:
+        self._layout, self._slice_index = layout, slice_index
+        self._at_first: Counter[tuple[int, int]] | None = None
+
+    def before_update(self, read: Callable[[Bucket], HostArray]) -> None:
+        if self._at_first is None:
+            counts = (self._count(bucket, read(bucket)) for bucket in self._layout.updated_buckets)
+            self._at_first = sum(counts, Counter())
+
+    def forget(self) -> None:
+        """The weights were replaced."""
+        self._at_first = None
+
+    def checker(self, step: int) -> Callable[[Bucket, HostArray], None]:
+        """For the slices of a save. It may be called later, by another thread."""
+        at_first = self._at_first
+
+        def check(bucket: Bucket, weights: HostArray) -> None:
+            if at_first is None or bucket.shard_offset is None:
+                return
+            for _, tensor in self._count(bucket, weights) - at_first:
+                raise HpcshardError(
+                    f"step {step} was not saved, since {self._layout.tensors[tensor].name!r} has "
+                    "become infinite or NaN. Resume from an earlier checkpoint, with a lower "
+                    "learning rate or with clip_norm"
+                )
+
+        return check
+
+    def _count(self, bucket: Bucket, weights: HostArray) -> Counter[tuple[int, int]]:
+        """By bucket and tensor. Padding does not count."""
+        parts = owned_segments(bucket, self._slice_index) if non_finite(weights) else ()
+        return Counter(
+            {(bucket.index, p.tensor): non_finite(weights[p.offset :][: p.length]) for p in parts}
+        )
