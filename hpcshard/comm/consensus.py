@@ -14,7 +14,7 @@ import xxhash
 
 from hpcshard.comm import communicators
 from hpcshard.comm.abort import abort_if_ending_badly
-from hpcshard.comm.runtime import before_finalize, mpi
+from hpcshard.comm.runtime import before_finalize, mpi, traffic
 from hpcshard.core.dtypes import HostArray
 from hpcshard.core.errors import HpcshardError, log
 
@@ -166,6 +166,7 @@ class CollectiveCheck:
             )
         request, rows = self._post(call, numbers)
         request.Wait()
+        traffic.count += 1
         if error := self._disagreement(call, rows):
             raise error
         return rows[:, 1 : 1 + len(numbers)]

@@ -57,7 +57,7 @@ def assemble(comm: Intracomm | None, device: str | None) -> Members:
     if mpi().COMM_WORLD.size > 1:
         abort_job_on_failure()
     comm = _checked(comm)
-    group = Group(communicators.split(comm, 0, comm.rank), comm.rank)
+    group = Group(communicators.split(_primed(comm), 0, comm.rank), comm.rank)
     communicators.free_dropped(group.comm)
     local_rank, node = place_on_node(group)
     with group.failing_together():
@@ -130,9 +130,9 @@ class Mesh:
         self._comms = comms = split_along_axes(
             world, grid, presum, members.node, members.device, choice
         )
-        self.data: Intracomm = comms.data.split(0, 0).comm
-        self.sharding: Intracomm = comms.sharding.split(0, 0).comm
-        self.pipeline: Intracomm = comms.pipeline.split(0, 0).comm
+        self.data: Intracomm = _primed(comms.data.split(0, 0).comm)
+        self.sharding: Intracomm = _primed(comms.sharding.split(0, 0).comm)
+        self.pipeline: Intracomm = _primed(comms.pipeline.split(0, 0).comm)
 
     def __repr__(self) -> str:
         given = {**vars(self._comms.grid), "presum": self._comms.presum}
@@ -167,6 +167,16 @@ def _checked(comm: Intracomm | None) -> Intracomm:
         raise HpcshardError(f"comm must be a live mpi4py intracommunicator, not {comm!r}")
     if comm != mpi().COMM_SELF:
         comm_world()  # A copy or a part of a world of one is no better.
+    return comm
+
+
+def _primed(comm: Intracomm) -> Intracomm:
+    """A user's communicator, after its first reduction of objects. Collective.
+
+    mpi4py holds the GIL in that one, so a rank that hung in it could not tell the watchdog.
+    """
+    if comm.size > 1:
+        comm.allreduce(0)
     return comm
 
 

@@ -8,6 +8,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from hpcshard.core.errors import HpcshardError
@@ -29,6 +30,16 @@ _LOCAL_RANKS = (
     *("PALS_LOCAL_RANKID", "JSM_NAMESPACE_LOCAL_RANK", "FLUX_TASK_LOCAL_ID", "SLURM_LOCALID"),
 )
 _THREAD_LEVELS = ("single", "funneled", "serialized", "multiple")
+
+
+@dataclass(slots=True)
+class Traffic:
+    """Counts this process's finished exchanges, so that a watchdog can tell slow from stuck."""
+
+    count: int = 0
+
+
+traffic = Traffic()
 
 
 @functools.cache

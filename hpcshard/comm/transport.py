@@ -23,7 +23,7 @@ from hpcshard.comm import routes
 from hpcshard.comm.consensus import Group
 from hpcshard.comm.cuda_aware import agreed_awareness, late_start
 from hpcshard.comm.routes import Batch, Route
-from hpcshard.comm.runtime import before_finalize, mpi
+from hpcshard.comm.runtime import before_finalize, mpi, traffic
 from hpcshard.core.dtypes import Array
 from hpcshard.core.errors import log
 from hpcshard.device.interface import Device, InPlace, Transfer
@@ -169,6 +169,7 @@ class Request:
         if incoming is not target and any(self.filled()):
             self._transfer.take_back([(target[run], incoming[run]) for run in self._route.writes])
         self._is_done = True
+        traffic.count += 1
 
 
 class HostTransport:

@@ -109,9 +109,7 @@ class JobControl:
         self._resize: ResizeRequest | HpcshardError | None = None
         """This rank's request for a relaunch, or what is wrong with it."""
         self._last_refusal = ""
-        self._watchdog = (
-            Watchdog(status.hang_timeout, world, status) if status.hang_timeout else None
-        )
+        self._watchdog = Watchdog(world, status, signals)
         self._deadline = Deadline(scheduler) if world.rank == 0 else None
 
     def close(self) -> None:
@@ -121,8 +119,7 @@ class JobControl:
 
     def note_progress(self, step: int) -> None:
         """Call it just after a collective, so that all ranks' watchdogs fire together."""
-        if self._watchdog:
-            self._watchdog.beat(step)
+        self._watchdog.beat(step)
 
     def request_resize(self, ranks: object) -> None:
         try:

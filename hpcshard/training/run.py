@@ -57,7 +57,8 @@ class Run:
         keep_every: Also keep those whose step is a multiple of this.
         async_save: Write in the background, from a copy of this rank's shard.
         stop_signals: The signals, to any one rank, that make the run save and exit.
-        hang_timeout: End the job if a rank makes no progress for so many seconds.
+        hang_timeout: End the job if a rank makes no progress for so many seconds. If unset, only
+            a job in which no rank can go on is ended.
         max_skipped: Raise once so many steps in a row were skipped. None: never.
         progress: Show progress on standard error.
         trace: Record this rank's timeline for Perfetto: of every step, or of a range of steps.
