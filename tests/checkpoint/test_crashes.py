@@ -131,10 +131,21 @@ def test_a_killed_plain_save_is_cleaned_up_by_the_next(ranks, tmp_path):
 @pytest.mark.mpi
 def test_the_soak(tmp_path):
     soak = launcher.ROOT / "benchmarks" / "soak.py"
-    result = launcher.run(
-        None, soak, "--kills=3", "--seed=3", env={"TMPDIR": str(tmp_path)}, timeout=280
+    kinds = (
+        "ctrl_c",
+        "pause",
+        "exception",
+        "kill",
+        "kill",
+        "kill",
+        "term",
+        "usr1",
+        "freeze",
+        "vanish",
     )
-    assert "3 kills" in result.stdout and "same digest" in result.stdout
+    options = f"--faults={len(kinds)}", "--seed=3", "--kinds", *kinds
+    result = launcher.run(None, soak, *options, env={"TMPDIR": str(tmp_path)}, timeout=280)
+    assert "10 faults" in result.stdout and result.stdout.count("same digest") == 2
 
 
 ON_A_SMALL_DISK = """

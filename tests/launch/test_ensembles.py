@@ -50,19 +50,12 @@ def states_in(folder):
     return [record["state"] for record in records]
 
 
-def test_term_to_the_supervisor_saves_the_member_that_still_trains(mpiexec, tmp_path):
-    supervisor = (
-        "import sys; from hpcshard.cli.main import main; from hpcshard.launch import attempt;"
-        "attempt._HELD_UP_SECONDS = 0; attempt._TERMINATE_SECONDS = 0.5; sys.exit(main())"
-    )
-    command = ("launch", "--np=2", "--", sys.executable, "-c", ENSEMBLE)
-    job = launcher.start(None, "-c", supervisor, *command, cwd=tmp_path)
-    try:
-        pids_in(tmp_path)
-        job.terminate()
-        assert job.wait(120) == 128 + signal.SIGTERM  # Well within --grace.
-    finally:
-        launcher.kill(job)
+def test_term_to_the_supervisor_saves_the_member_that_still_trains(launch, tmp_path):
+    quick = {"attempt._HELD_UP_SECONDS": 0, "attempt._TERMINATE_SECONDS": 0.5}
+    job = launch("--np=2", "--", sys.executable, "-c", ENSEMBLE, constants=quick)
+    pids_in(tmp_path)
+    job.process.terminate()
+    job.ends_with(128 + signal.SIGTERM)  # Well within --grace.
     assert states_in(tmp_path) == ["finished", "stopped"]
 
 

@@ -25,6 +25,7 @@ folder = pathlib.Path(os.environ["HPCSHARD_MAILBOX"])
 Mailbox(folder).post(Status("running", "run", 0, int(sys.argv[1].split()[int(folder.name) - 1])))
 sys.exit(f"fault {folder.name}")
 """
+NO_PAUSES = {"state._LONGEST_PAUSE_SECONDS": 0.01}
 
 
 @pytest.mark.parametrize(
@@ -105,7 +106,7 @@ def test_threads(launch, options, given, threads):
 
 def test_failures_without_progress_end_with_the_original_error(launch):
     script = 'n=${HPCSHARD_MAILBOX##*/}; echo "fault $n" >&2; exit $((n + 10))'
-    job = launch("sh", "-c", script)
+    job = launch("sh", "-c", script, constants=NO_PAUSES)
     verdict = job.ends_with(11).partition("giving up")[2]
     assert job.launches() == 3
     assert "fault 1" in verdict and "fault 3" not in verdict
@@ -118,7 +119,7 @@ def test_progress_earns_more_restarts_up_to_the_limit(launch):
 
 
 def test_saving_the_same_step_again_is_no_progress(launch):
-    job = launch(sys.executable, "-c", SAVER, "7 7 7 7 7")
+    job = launch(sys.executable, "-c", SAVER, "7 7 7 7 7", constants=NO_PAUSES)
     assert "no new checkpoint" in job.ends_with(1)
     assert job.launches() == 3
 
@@ -137,13 +138,15 @@ def test_a_missing_script_is_not_retried(launch):
 
 def test_a_command_that_has_run_before_is_retried_when_it_goes_missing(launch):
     script = '[ ! -e ran ] || exit 127; touch ran; exec "$@"'
-    job = launch("sh", "-c", script, "sh", sys.executable, "-c", SAVER, "1")
+    job = launch("sh", "-c", script, "sh", sys.executable, "-c", SAVER, "1", constants=NO_PAUSES)
     assert "fault 1" in job.ends_with(1).partition("giving up")[2]
     assert job.launches() == 3
 
 
 def test_a_run_that_was_cut_off_has_not_finished_whatever_its_wrapper_returns(launch):
-    job = launch("sh", "-c", '"$@" | cat', "sh", sys.executable, "-c", SAVER, "0 0 0")
+    job = launch(
+        "sh", "-c", '"$@" | cat', "sh", sys.executable, "-c", SAVER, "0 0 0", constants=NO_PAUSES
+    )
     assert "its Run was cut off" in job.ends_with(1)
     assert job.launches() == 3
 

@@ -57,14 +57,29 @@ class RunWatcher:
         return [line for line in self.output().splitlines() if line.startswith("weights ")][-1]
 
 
+def command_with(constants):
+    """`hpcshard`, with other values for constants such as "state._LONGEST_PAUSE_SECONDS"."""
+    if not constants:
+        return [HPCSHARD]
+    lines = (
+        f"from hpcshard.launch import {name.partition('.')[0]}; {name} = {value!r}\n"
+        for name, value in constants.items()
+    )
+    return [
+        sys.executable,
+        "-c",
+        "".join(lines) + "from hpcshard.cli.main import main; exit(main())",
+    ]
+
+
 class Supervised(RunWatcher):
-    def __init__(self, folder, arguments, env=None):
+    def __init__(self, folder, arguments, env=None, constants=None):
         self._mark = uuid.uuid4().hex
         super().__init__(folder, folder / f"log-{self._mark}")
         environment = launcher.environment(TEST_JOB=self._mark, **env or {})
         with self.log.open("a") as log:
             self.process = subprocess.Popen(
-                [HPCSHARD, "launch", *map(str, arguments)],
+                [*command_with(constants), "launch", *map(str, arguments)],
                 cwd=folder,
                 env={k: v for k, v in environment.items() if v and not k.startswith("SLURM_")},
                 stdin=subprocess.DEVNULL,

@@ -2,6 +2,7 @@
 
 import signal
 import threading
+import time
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
@@ -14,6 +15,7 @@ from hpcshard.comm.consensus import CollectiveCheck, Group
 from hpcshard.comm.mesh import comms_of
 from hpcshard.core import clock
 from hpcshard.core.clock import PHASES
+from hpcshard.training import run as run_module
 from hpcshard.training.control import exchange_step
 from support import problem
 
@@ -75,29 +77,29 @@ def test_means_and_flags_span_all_stages(ranks, pipeline):
     assert ranks(4, exchange) == [(means, 0b1111)] * 4
 
 
-def test_a_stop_that_reaches_a_rank_while_it_waits_for_another_costs_no_step(mpiexec, tmp_path):
-    script = """
-import signal, sys, time, numpy as np, hpcshard as hs
-from unittest import mock
-from hpcshard.training import run as module
-mesh, ones, exchange = hs.Mesh(), {"w": np.ones(4)}, module.exchange_step
-opt = hs.ShardedOptimizer(ones, hs.SGD(), mesh)
+def test_a_stop_that_reaches_a_rank_while_it_waits_for_another_costs_no_step(ranks, tmp_path):
+    def train():
+        def signalled_within(comms, call, *arguments):
+            if (mesh.rank, opt.steps_taken, call) == (1, 4, run_module._NEXT_STEP):
+                signal.raise_signal(signal.SIGUSR2)
+                mesh.sharding.send(None, 0)
+            return exchange_step(comms, call, *arguments)
 
-def signalled_within(*arguments):
-    if (mesh.rank, opt.steps_taken) == (1, 4):
-        signal.raise_signal(signal.SIGUSR1)
-        mesh.sharding.send(None, 0)
-    return exchange(*arguments)
+        mesh, opt = problem.build()
+        handler = signal.getsignal(signal.SIGUSR2)
+        run = hs.Run(tmp_path, opt, stop_signals=["USR2"], progress=False)
+        patch = mock.patch.object(run_module, "exchange_step", signalled_within)
+        with patch, pytest.raises(SystemExit) as stop, run:
+            for step in run.steps(8):
+                problem.train(opt, mesh, 1)
+                if (mesh.rank, step) == (0, 3):
+                    mesh.sharding.recv(source=1)
+                    time.sleep(2)
+        signal.signal(signal.SIGUSR2, handler)
+        return stop.value.code, opt.steps_taken
 
-with mock.patch.object(module, "exchange_step", signalled_within), hs.Run(sys.argv[1], opt) as run:
-    for step in run.steps(8):
-        opt.accumulate(ones)
-        opt.step()
-        if (mesh.rank, step) == (0, 3):
-            mesh.sharding.recv(source=1)
-            time.sleep(2)"""
-    job = mpiexec(2, "-c", script, tmp_path, check=False)
-    assert job.returncode == 75 and "saved step 4 and stopped" in job.stderr
+    assert ranks(2, train) == [(75, 4)] * 2
+    assert (tmp_path / "step-00000004").exists()
 
 
 def test_a_rank_that_leaves_after_a_plain_step_is_named_on_all(ranks, tmp_path):
