@@ -23,6 +23,7 @@ from hpcshard.comm.runtime import (
     gpu_at_start,
     launched_local_rank,
     mpi,
+    traffic,
 )
 from hpcshard.comm.signals import keeping_usr1
 from hpcshard.core.checks import one_of, whole_number
@@ -57,6 +58,7 @@ def assemble(comm: Intracomm | None, device: str | None) -> Members:
     if mpi().COMM_WORLD.size > 1:
         abort_job_on_failure()
     comm = _checked(comm)
+    traffic.meshes += 1
     group = Group(communicators.split(_primed(comm), 0, comm.rank), comm.rank)
     communicators.free_dropped(group.comm)
     local_rank, node = place_on_node(group)

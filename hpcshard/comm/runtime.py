@@ -34,9 +34,12 @@ _THREAD_LEVELS = ("single", "funneled", "serialized", "multiple")
 
 @dataclass(slots=True)
 class Traffic:
-    """Counts this process's finished exchanges, so that a watchdog can tell slow from stuck."""
+    """What a watchdog needs to know of this process's messages, to tell slow from stuck."""
 
     count: int = 0
+    """The exchanges that have finished."""
+    meshes: int = 0
+    """Those begun. With several, a rank may wait for ranks outside its run."""
 
 
 traffic = Traffic()

@@ -65,7 +65,7 @@ class Limits(NamedTuple):
 
 
 def why_hopeless(
-    dumps: Mapping[int, StackDump], ranks: int, limits: Limits, *, spans_job: bool
+    dumps: Mapping[int, StackDump], ranks: int, limits: Limits, *, spans_job: bool, meshes: int = 1
 ) -> str | None:
     """Why the job must end, if it must. `dumps` are those of the ranks that answer. Pure."""
     places, waited = (
@@ -76,7 +76,7 @@ def why_hopeless(
     is_deadlock = all(place.is_waiting for place in places) or (
         spans_job and any(place.is_in_step for place in places)
     )
-    if len(dumps) < ranks or not is_deadlock:
+    if len(dumps) < ranks or not is_deadlock or (meshes > 1 and not spans_job):
         waited = 0.0
     stop = max(dump.stop_seconds for dump in dumps.values())
     idle = min(stop, *(dump.idle_seconds for dump in dumps.values()))
@@ -186,7 +186,9 @@ class Watchdog:
         answers = self._folder.exchange(own)
         dumps = answers | {self._rank: own}
         is_judge = min(dumps) == self._rank and self._rounds > FRESH_ROUNDS
-        why = why_hopeless(dumps, len(self._hosts), limits, spans_job=self._spans_job)
+        why = why_hopeless(
+            dumps, len(self._hosts), limits, spans_job=self._spans_job, meshes=traffic.meshes
+        )
         # It must hold for longer than an answer counts, so that none of them is out of date.
         self._strikes = self._strikes + 1 if why and is_judge else 0
         head = f"no progress for {own.silent_seconds:.0f} s"

@@ -97,6 +97,12 @@ def test_only_a_job_that_cannot_go_on_is_ended(first, second, spans_job, why):
     assert found is None if why is None else why in found
 
 
+def test_a_member_that_may_wait_for_others_on_a_second_mesh_is_not_ended():
+    dumps, limits = {0: lasting(WAITING, 9000)}, Limits.after(1, 1, None)
+    assert why_hopeless(dumps, 1, limits, spans_job=False, meshes=2) is None
+    assert why_hopeless(dumps, 1, limits, spans_job=True, meshes=2)
+
+
 def test_limits_grow_with_the_step_and_with_what_the_run_has_come_through():
     assert Limits.after(0, 0, None) == (60, 60, 300, 15, 300)
     assert Limits.after(100, 100, None) == (1000,) * 5
