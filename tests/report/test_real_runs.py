@@ -37,7 +37,7 @@ def train(folder, steps, *, stop_at=None, fail_at=None, mesh=None, sampled=False
             if step == fail_at:
                 raise KeyError
             if step + 1 == stop_at and mesh.rank == 0:
-                run._control._signals.received = signal.SIGUSR1
+                signal.raise_signal(signal.SIGUSR1)
 
 
 def test_a_run_that_is_killed_stopped_and_resized(ranks, tmp_path):

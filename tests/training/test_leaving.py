@@ -14,6 +14,7 @@ from hpcshard.checkpoint.run_folder import RunFolder
 from hpcshard.sharding.update import Updater
 from support import problem
 from support.checkpoints import attach, warnings
+from support.own_rules import Columns
 
 
 def opened(folder, **options):
@@ -183,6 +184,23 @@ def test_each_kind_of_edit_after_a_loop_is_saved(ranks, tmp_path, way_out):
 
     kinds = "weight", "extra", "scheduler", "buffer"
     assert ranks(2, lambda: [launch(kind, edits=True) for kind in kinds]) == [[7] * 4] * 2
+
+
+def test_an_edit_of_a_whole_tensors_state_is_saved(ranks, tmp_path):
+    def launch(edits):
+        mesh, opt = problem.build(groups={"embed": Columns()})
+        whole = opt._engine.whole
+        with hs.Run(tmp_path, opt, progress=False) as run:
+            for _ in run.steps(2):
+                problem.train(opt, mesh, 1)
+            if "embed" in whole.held:
+                signs = whole.optimizer_of["embed"].dump("embed")["signs"]
+                signs += 7 * edits
+                return signs.min() >= 7
+        return None
+
+    ranks(2, launch, True)
+    assert ranks(1, launch, False) == [True]
 
 
 def test_an_exit_in_the_loop_saves_or_says_why_not(ranks, tmp_path):
