@@ -135,13 +135,13 @@ class Job:
 class Launch:
     """One launch with random settings. Each fault is a method, which checks what came of it."""
 
-    def __init__(self, scratch, chance, presum, ending):
+    def __init__(self, scratch, chance, most_ranks, presum, ending):
         self._scratch, self._chance, self._ending = scratch, chance, ending
         self.folder = run_folder(scratch, presum)
-        self._count = count = chance.randint(1 + (ending == "freeze"), 5)
+        self._count = count = chance.randint(1 + (ending == "freeze"), most_ranks)
         self._run = {
             **{"folder": self.folder, "presum": presum, "steps": 10**9},
-            "data": chance.choice([data for data in range(1, 6) if count % data == 0]),
+            "data": chance.choice([data for data in range(1, count + 1) if count % data == 0]),
             "buffer_mb": chance.choice([None, 0.02, 0.1]),
             "async_save": chance.random() < 0.5,
         }
@@ -293,12 +293,12 @@ def finish(scratch, ranks, runs):
     return outcomes
 
 
-def soak(scratch, kinds, count, seed):
+def soak(scratch, kinds, count, most_ranks, seed):
     chance, steps, done, inside = random.Random(seed), dict.fromkeys(PRESUMS, 0), Counter(), 0
     (scratch / "disk").mkdir()
     mount(scratch, scratch / "disk")
     for (passing, ending), presum in zip(launches(kinds, count, chance), itertools.cycle(PRESUMS)):
-        launch = Launch(scratch, chance, presum, ending)
+        launch = Launch(scratch, chance, most_ranks, presum, ending)
         before = set(launch.folder.glob(".step-*"))
         what = launch.go_through(passing)
         inside += bool(set(launch.folder.glob(".step-*")) - before)
@@ -310,7 +310,10 @@ def soak(scratch, kinds, count, seed):
     totals = [{"presum": presum, "steps": step + 3} for presum, step in steps.items()]
     runs = [t | {"folder": run_folder(scratch, t["presum"]), "async_save": True} for t in totals]
     plain = [t | {"folder": scratch / f"uninterrupted-{t['presum']}"} for t in totals]
-    outcomes, references = finish(scratch, chance.randint(1, 5), runs), finish(scratch, 1, plain)
+    outcomes, references = (
+        finish(scratch, chance.randint(1, most_ranks), runs),
+        finish(scratch, 1, plain),
+    )
     for run, outcome, expected in zip(runs, outcomes, references, strict=True):
         folder, last = run["folder"], run["steps"]
         for key in expected:
@@ -333,10 +336,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--kinds", nargs="+", choices=sorted({*KINDS}), default=KINDS)
+    parser.add_argument("--ranks", type=int, default=5, help="the most in a launch")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        soak(Path(scratch), args.kinds, args.faults, args.seed)
+        soak(Path(scratch), args.kinds, args.faults, max(args.ranks, 2), args.seed)
 
 
 if __name__ == "__main__":

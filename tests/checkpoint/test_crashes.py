@@ -131,19 +131,8 @@ def test_a_killed_plain_save_is_cleaned_up_by_the_next(ranks, tmp_path):
 @pytest.mark.mpi
 def test_the_soak(tmp_path):
     soak = launcher.ROOT / "benchmarks" / "soak.py"
-    kinds = (
-        "ctrl_c",
-        "pause",
-        "exception",
-        "kill",
-        "kill",
-        "kill",
-        "term",
-        "usr1",
-        "freeze",
-        "vanish",
-    )
-    options = f"--faults={len(kinds)}", "--seed=3", "--kinds", *kinds
+    kinds = ["kill"] * 3 + ["ctrl_c", "pause", "caught", "term", "usr1", "freeze", "vanish"]
+    options = f"--faults={len(kinds)}", "--ranks=3", "--seed=3", "--kinds", *kinds
     result = launcher.run(None, soak, *options, env={"TMPDIR": str(tmp_path)}, timeout=280)
     assert "10 faults" in result.stdout and result.stdout.count("same digest") == 2
 
