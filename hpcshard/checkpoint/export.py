@@ -102,8 +102,14 @@ def optimizer_state(reader: Reader) -> tuple[Tensors, list[str]]:
             for slot in sorted(index.store_of(entry).slots.keys() - {WEIGHT, MASTER}):
                 tensors[f"optimizer/{name}/{slot}"] = _slot(reader, entry, slot)
     for name, value in (index.attachments[0] if index.attachments else {}).items():
-        if re.fullmatch(r"optimizer[0-9]+", name):
-            add(name, decoded(value), is_slot=False)
+        if match := re.fullmatch(r"optimizer([0-9]+)", name):
+            for path, values in decoded(value).items():
+                place, _, group = path.partition(".")
+                for key, item in values.items():
+                    if place == "param_groups" and type(item) in (bool, int, float):
+                        add(f"groups/{match[1]}/{group}/{key}", item, is_slot=True)
+                    else:
+                        add(f"{name}/{path}/{key}", item, is_slot=False)
     return tensors, irregular
 
 

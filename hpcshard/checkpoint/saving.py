@@ -212,7 +212,7 @@ class Saver:
         for check in engine.save_checks:
             check()
         with world.failing_together():
-            engine.require_whole()
+            engine.require_intact()
             files = self._sliced_files(self._snapshot if snapshot else None, frozen=False)
             report, encoded = self._report(extra, files)
         reports = world.gather(report)

@@ -241,7 +241,7 @@ class Engine:
     def _step(self, rules: Sequence[Rule]) -> StepResult:
         before, scaling = self.counters, self.settings.loss_scale
         with self.comms.world.failing_together():
-            self.require_whole()
+            self.require_intact()
             if self._has_part_of_a_round:
                 raise HpcshardError(
                     "an exception interrupted a microbatch of this step, so its gradients are "
@@ -302,7 +302,7 @@ class Engine:
                 self.comms.mark_interrupted()
             raise
 
-    def require_whole(self) -> None:
+    def require_intact(self) -> None:
         """Raise if an exception has left this rank's state between two steps."""
         if self._is_torn:
             raise HpcshardError(

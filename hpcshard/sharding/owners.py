@@ -67,13 +67,13 @@ def plan_exchange(
         assert bucket.shard_offset is not None
         width = bucket.slice_length
         for part in owned_segments(bucket, slices[me]):
-            is_shared = part.tensor in replicated
-            for peer in range(len(slices)) if is_shared else [owners[part.tensor]]:
+            is_replicated = part.tensor in replicated
+            for peer in range(len(slices)) if is_replicated else [owners[part.tensor]]:
                 span = Span(peer, bucket.shard_offset + part.offset, 0, part.length)
-                mine.append((not is_shared, span))
+                mine.append((not is_replicated, span))
         for segment in bucket.segments:
-            is_shared = segment.tensor in replicated
-            if not is_shared and owners[segment.tensor] != me:
+            is_replicated = segment.tensor in replicated
+            if not is_replicated and owners[segment.tensor] != me:
                 continue
             if segment.tensor not in offsets:
                 offsets[segment.tensor] = length
@@ -84,7 +84,7 @@ def plan_exchange(
                 count = min(end - at, width - within)
                 in_buffer = offsets[segment.tensor] + segment.start + at - segment.offset
                 span = Span(replica_of[index], bucket.shard_offset + within, in_buffer, count)
-                theirs.append((not is_shared, span))
+                theirs.append((not is_replicated, span))
                 at += count
 
     itemsize = DTYPES[wide(buckets[0].dtype)].itemsize

@@ -17,7 +17,7 @@ from hpcshard.comm.transport import Transport
 from hpcshard.core.clock import Clock
 from hpcshard.core.dtypes import DTYPES, Array, HostArray, is_half, wide
 from hpcshard.core.errors import HpcshardError
-from hpcshard.core.values import encode, with_arrays
+from hpcshard.core.values import VALUE, encode
 from hpcshard.device.interface import Device
 from hpcshard.sharding.layout import Layout
 from hpcshard.sharding.muon import Muon, muon_cost
@@ -74,14 +74,36 @@ class RuleOptimizer:
             )
 
     def dump(self, name: str) -> dict[str, Any]:
-        return self._state.get(name, {})
+        """An array's order of strides is kept, since a product's bits can depend on it."""
+
+        def with_order(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {key: with_order(item) for key, item in value.items()}
+            if type(value) in (list, tuple):
+                return type(value)(map(with_order, value))
+            if not self._device.holds(value) or value.flags.c_contiguous:
+                return value
+            order = sorted(range(value.ndim), key=lambda axis: -abs(value.strides[axis]))
+            return {VALUE: value, "kind": "tensor", "order": order}
+
+        state: dict[str, Any] = with_order(self._state.get(name, {}))
+        return state
 
     def restore(self, name: str, state: dict[str, Any]) -> None:
-        self._state[name] = with_arrays(state, self._on_device)
+        self._state[name] = self._on_device(state)
 
-    def _on_device(self, values: HostArray) -> Array:
-        array = self._device.empty(values.size, values.dtype).reshape(values.shape)
-        self._device.assign(array, values)
+    def _on_device(self, value: Any) -> Any:
+        if isinstance(value, dict) and VALUE in value:
+            ordered = self._on_device(value[VALUE].transpose(value["order"]))
+            return ordered.transpose(np.argsort(value["order"]).tolist())
+        if isinstance(value, dict):
+            return {key: self._on_device(item) for key, item in value.items()}
+        if not isinstance(value, np.ndarray):
+            return (
+                type(value)(map(self._on_device, value)) if type(value) in (list, tuple) else value
+            )
+        array = self._device.empty(value.size, value.dtype).reshape(value.shape)
+        self._device.assign(array, value)
         return array
 
 

@@ -2,14 +2,14 @@
 
 import functools
 import weakref
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 import xxhash
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from hpcshard.comm.consensus import Group
@@ -22,17 +22,22 @@ _RAREST_CHECK = 128  # Steps.
 class LocalTrainingCheck:
     """Compares such parameters' values, so one whose gradient the script averages itself passes.
 
-    `untrained` has the model's parameters that are not sharded. Those outside the model are known
-    by the plain optimizers that step them.
+    `frozen` names those of the model's `parameters` that are not sharded. Those outside the model
+    are known by the plain optimizers that step them.
     """
 
-    def __init__(self, untrained: Mapping[str, nn.Parameter], replicas: Group) -> None:
-        self._untrained, self._replicas, self._steps = untrained, replicas, 0
+    def __init__(
+        self, parameters: Mapping[str, nn.Parameter], frozen: Collection[str], replicas: Group
+    ) -> None:
+        self._untrained = untrained = {name: parameters[name] for name in sorted(frozen)}
+        self._trained = {id(p): name for name, p in parameters.items() if name not in untrained}
+        self._replicas, self._steps = replicas, 0
+        self.is_in_step = False
+        """Then any optimizer that steps is a part of the sharded one."""
         self._with_gradients = {name for name, p in untrained.items() if p.requires_grad}
         self._outside: Any = WeakIdKeyDictionary()
         """Parameter -> its description, and the first and last steps at which it was stepped."""
-        if replicas.size > 1:
-            _checks().add(self)
+        _checks().add(self)
 
     def after_step(self) -> None:
         """Collective. Checks early and then seldom, since it reads the parameters."""
@@ -64,14 +69,20 @@ class LocalTrainingCheck:
                 )
 
     def note_step(self, optimizer: Optimizer) -> None:
+        """Of one that is not sharded."""
         known = {id(parameter): name for name, parameter in self._untrained.items()}
         held = (p for group in optimizer.param_groups for p in group["params"])
         for number, parameter in enumerate(held):
             if id(parameter) in known:
                 self._with_gradients.add(known[id(parameter)])
-            elif type(parameter) is nn.Parameter and parameter.grad is not None:
-                if GradHooks.has(parameter):  # A sharded optimizer has called one that it wraps.
-                    return
+            elif (name := self._trained.get(id(parameter))) and GradHooks.has(parameter):
+                if type(parameter.grad) is not Tensor:  # Or else the script has given it one.
+                    raise HpcshardError(
+                        f"{name!r} is in two optimizers: a {type(optimizer).__name__}, and a "
+                        "sharded one that takes all its gradients. Give it to one only, and pass "
+                        "both to shard(model, [a, b])"
+                    )
+            elif parameter.grad is not None and not GradHooks.has(parameter):
                 name = (
                     f"parameter {number} of a {type(optimizer).__name__}, of shape "
                     f"{tuple(parameter.shape)},"
@@ -85,14 +96,15 @@ def _checks() -> "weakref.WeakSet[LocalTrainingCheck]":
     """Those that hear of plain optimizers' steps. Torch cannot drop a hook while it calls them."""
     checks: weakref.WeakSet[LocalTrainingCheck] = weakref.WeakSet()
 
-    def after_step(optimizer: Optimizer, *_: object) -> None:
-        for check in [] if hasattr(optimizer, "_engine") else list(checks):
-            check.note_step(optimizer)
+    def before_step(optimizer: Optimizer, *_: object) -> None:
+        if not hasattr(optimizer, "_engine") and not any(check.is_in_step for check in checks):
+            for check in list(checks):
+                check.note_step(optimizer)
 
-    register_optimizer_step_post_hook(after_step)
+    register_optimizer_step_pre_hook(before_step)
     return checks
 
 
-def _hash_of(parameter: nn.Parameter) -> int:
+def _hash_of(parameter: Tensor) -> int:
     data = parameter.detach().cpu().contiguous().reshape(-1).view(torch.uint8)
     return xxhash.xxh3_64_intdigest(data.numpy().data)

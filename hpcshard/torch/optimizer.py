@@ -64,6 +64,8 @@ def shard(
     with comms.world.failing_together():
         module, optimizers = checked_module(model), checked_optimizers(optimizer)
         members = members_of(optimizers, module.parameters, per_tensor)
+        if isinstance(optimizer, Optimizer) and members[0].whole:
+            _require_free_names(optimizer)
         settings = settings_of(members, module.parameters, options)
         check_mesh(comms, module.device)
         tunes_malloc()  # A bad value is refused before anything changes.
@@ -91,6 +93,15 @@ def shard(
     sharded = _converted(members[0]) if isinstance(optimizer, Optimizer) else _joined(members)
     sharded._set_up_sharding(mesh, engine, module, members, checks, state)
     return sharded
+
+
+def _require_free_names(optimizer: Optimizer) -> None:
+    added = {"mesh", "_engine", *dir(TorchOptimizer)} - {*dir(Optimizer), "__annotations__"}
+    if taken := sorted(added.intersection(dir(optimizer))):
+        raise HpcshardError(
+            f"{type(optimizer).__name__} has a {taken[0]!r} of its own, which a sharded optimizer "
+            "has too. Pass it in a list, as shard(model, [optimizer]), to get a separate object"
+        )
 
 
 def _converted(member: Member) -> "TorchOptimizer":
@@ -148,15 +159,15 @@ class TorchOptimizer(Optimizer):
         self.mesh, self._engine, self.__module, self.__members = mesh, engine, module, members
         self.__joined = [member.optimizer for member in members if member.optimizer is not self]
         """Those that `shard` was given in a list."""
-        frozen = {name: module.parameters[name] for name in engine.settings.frozen}
+        frozen = set(engine.settings.frozen)
         self.__trained = {name: p for name, p in module.parameters.items() if name not in frozen}
         self.__checks, self.__state = checks, state
         self.__hooks = hooks = GradHooks(
             self.__trained, engine, checks.check_backward, module.guard
         )
         self.__schedulers = schedulers = SchedulerState(self, members, engine.comms.world.warn)
-        self.__local_training = LocalTrainingCheck(frozen, engine.comms.replicas)
-        engine.save_checks.append(self.__local_training.check)
+        self.__local_training = LocalTrainingCheck(module.parameters, frozen, engine.comms.replicas)
+        engine.save_checks.insert(0, self.__local_training.check)  # It knows the cause best.
 
         def dump() -> dict[str, Any]:
             module.check()
@@ -239,12 +250,15 @@ class TorchOptimizer(Optimizer):
         for optimizer in self.__joined:  # Their own hooks and schedulers see this step as theirs.
             vars(optimizer)["_opt_called"] = True
             step = functools.partial(Optimizer.profile_hook_step(step), optimizer)
-        if closure is None:
-            return step()
-        with torch.enable_grad():
-            loss = closure()
-        step()
-        return loss
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self.__local_training.is_in_step = True
+        try:
+            result = step()
+        finally:
+            self.__local_training.is_in_step = False
+        return result if closure is None else loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear `.grad`: needless after a step, and refused between a microbatch and its step.

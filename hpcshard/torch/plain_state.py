@@ -6,7 +6,8 @@ Tensors become NumPy arrays. Where that would lose something, a value becomes a 
 
 import random
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,8 @@ class StateCodec:
     def __init__(self, device: torch.device, references: Mapping[str, object]) -> None:
         self._device, self._references = device, references
         self._names = {id(value): name for name, value in references.items()}
+        self.seen: list[tuple[str, Tensor]] | None = None
+        """If a list, `plain` adds each tensor that it meets, and where."""
 
     def plain(self, where: str, value: Any, key: object = None) -> Any:
         """Arrays may be views of the tensors. `key` is that of `value` in its dict."""
@@ -41,6 +44,8 @@ class StateCodec:
         if value is None or kind in (bool, int, float, str) or isinstance(value, np.generic):
             return value
         if isinstance(value, Tensor) and value.layout == torch.strided and not value.is_quantized:
+            if self.seen is not None:
+                self.seen.append((where, value))
             return self._plain_tensor(value.detach(), key)
         if kind in (dict, OrderedDict, defaultdict):
             return self._plain_dict(where, value)
@@ -57,6 +62,8 @@ class StateCodec:
             return _hinted("generator", as_array(value.get_state()), cpu=value.device.type == "cpu")
         if kind is random.Random:
             return _hinted("random", value.getstate())
+        if kind is np.random.Generator and type(value.bit_generator) is np.random.PCG64:
+            return _hinted("pcg64", value.bit_generator.state)
         raise HpcshardError(
             f"{where} is a {kind.__name__}, which a checkpoint cannot hold. An optimizer's state "
             "must be made of dense tensors, numbers, strings, lists and dicts"
@@ -102,6 +109,9 @@ class StateCodec:
             case "random":
                 (generator := random.Random()).setstate(inner)
                 return generator
+            case "pcg64":
+                (bits := np.random.PCG64()).state = inner
+                return np.random.Generator(bits)
         raise HpcshardError(f"the optimizer's saved state has a {value['kind']} that fits nothing")
 
     def _plain_tensor(self, tensor: Tensor, key: object) -> Any:
@@ -131,6 +141,35 @@ class StateCodec:
     def _device_for(self, array: Any, key: object) -> torch.device:
         is_counter = isinstance(key, str) and key in _COUNTERS and not array.ndim
         return torch.device("cpu") if is_counter else self._device
+
+
+def require_own_memory(
+    state: Iterable[tuple[str, Tensor]], weights: Mapping[str, Tensor], *, is_new: bool
+) -> None:
+    """Raise if a tensor of the state views a weight or other state, as no copy of it would.
+
+    Unless the state `is_new`, views of what has never been changed in place are harmless.
+    """
+    named = [(f"the weight {name!r}", weight) for name, weight in weights.items()]
+    storages = {weight.untyped_storage().data_ptr() for weight in weights.values()}
+    named += [
+        (where, tensor)
+        for where, tensor in state
+        if is_new or tensor._version or tensor.untyped_storage().data_ptr() in storages
+    ]
+    extents = sorted((*_extent(t), where) for where, t in named if t.numel())
+    for (device, _, end, where), (other_device, start, _, other) in pairwise(extents):
+        if device == other_device and start < end:
+            raise HpcshardError(
+                f"{where} and {other} share their memory, which sharding and checkpoints would "
+                "part. Have the optimizer take such views inside its step, or keep clones"
+            )
+
+
+def _extent(tensor: Tensor) -> tuple[str, int, int]:
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    start = tensor.data_ptr()
+    return str(tensor.device), start, start + (last + 1) * tensor.element_size()
 
 
 def widened(plain: Any) -> Any:

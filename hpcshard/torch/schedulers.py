@@ -116,6 +116,9 @@ class SchedulerState:
         for number, member in enumerate(self._members):
             if member.optimizer is not optimizers[""]:
                 optimizers[f" of optimizer {number}"] = member.optimizer
+            for depth, inner in enumerate(member.whole.shared.wrapped() if member.whole else ()):
+                if inner.param_groups is member.optimizer.param_groups:
+                    optimizers[f" of optimizer {number}.{depth}"] = inner
         for _ in range(2):
             found = [(of, s) for of, one in optimizers.items() for s in _schedulers_of(one)]
             named = {type(scheduler).__name__ + of: scheduler for of, scheduler in found}

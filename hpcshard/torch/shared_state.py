@@ -4,9 +4,13 @@ Optimizers keep it in their groups, in attributes, or in another optimizer that 
 `state_dict` often leaves it out, and a resume would then not give the same bits.
 """
 
+import contextlib
+import logging
 import weakref
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Iterator, Mapping
 from enum import Enum
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -35,7 +39,7 @@ class SharedState:
         self.stepped_keys: set[str] = set()
         """Those of its parameter groups that it writes itself."""
         self._opaque: dict[tuple[str, str], object] = {}
-        """What its constructor was given that cannot be stored, and need not be."""
+        """What its constructor was given that cannot be stored. No step may change it."""
         self._initial = self._read(is_first=True)
 
     def start(self, replicas: Group) -> None:
@@ -47,9 +51,36 @@ class SharedState:
             self._write({path: {key: wanted[key] for key in differing if self._is_own(path, key)}})
         self._initial = with_arrays(self._read(), np.copy)
 
-    def note_step(self, groups_before: Sequence[Mapping[str, Any]]) -> None:
-        for group, old in zip(self._live().param_groups, groups_before, strict=False):
-            self.stepped_keys.update(k for k, v in group.items() if k not in old or old[k] is not v)
+    @contextlib.contextmanager
+    def stepping(self) -> Iterator[None]:
+        """A block in which only the optimizer's step changes anything."""
+        groups = [dict(group) for group in self._live().param_groups]
+        marks = {place: _marks(value) for place, value in self._opaque.items()}
+        yield
+        for group, old in zip(self._live().param_groups, groups, strict=False):
+            for key, value in group.items():
+                # A rate that is a number stays with the schedulers, which may write it too.
+                is_rate = key == "lr" and not isinstance(value, Tensor)
+                if not is_rate and (key not in old or old[key] is not value):
+                    self.stepped_keys.add(key)
+        for (path, key), value in self._opaque.items():
+            if _marks(value) != marks[path, key]:
+                raise self._unstorable(f"state in {path}.{key}, a {type(value).__name__}")
+
+    def tensors(self) -> list[tuple[str, Tensor]]:
+        """All that it holds, each with its place."""
+        codec = self._codec()
+        codec.seen = found = list[tuple[str, Tensor]]()
+        for path, table in self._tables().items():
+            for key, value in table.items():
+                is_state = isinstance(key, str) and _is_state(path, key) and not callable(value)
+                if is_state and self._is_own(path, key) and (path, key) not in self._opaque:
+                    codec.plain(f"{self._name}'s {path}[{key!r}]", value, key)
+        return found
+
+    def wrapped(self) -> list[Optimizer]:
+        """The other optimizers that it holds."""
+        return [found for found in self._objects().values() if isinstance(found, Optimizer)][1:]
 
     def dump(self) -> Values:
         changes: Values = {}
@@ -126,7 +157,9 @@ class SharedState:
             for key, value in vars(owner).items():
                 module = type(value).__module__
                 is_helper = module.partition(".")[0] == self._package != "torch"
-                is_helper |= isinstance(value, Optimizer) or module.startswith("torch.optim")
+                is_helper |= isinstance(value, Optimizer | SimpleNamespace) or module.startswith(
+                    "torch.optim"
+                )
                 is_new = _is_state(path, key) and all(value is not other for _, other in found)
                 is_plain = hasattr(value, "__dict__") and not isinstance(value, nn.Module | Enum)
                 if is_helper and is_new and is_plain:
@@ -151,6 +184,23 @@ def _is_state(path: str, key: object) -> bool:
     if path == "self" and key in ("state", "param_groups", "mesh", "_engine"):
         return False
     return path == "state" or not (key == "defaults" or str(key).startswith(_NOT_STATE))
+
+
+def _marks(value: Any, depth: int = 3) -> object:
+    """A summary of an object's contents, which changes in place show in."""
+    if isinstance(value, Tensor):
+        return id(value), value._version
+    if value is None or isinstance(value, int | float | str):
+        return repr(value)
+    if isinstance(value, np.random.RandomState | np.random.Generator):
+        return str(value.get_state() if hasattr(value, "get_state") else value.bit_generator.state)
+    if not depth or isinstance(value, nn.Module | logging.Logger) or callable(value):
+        return id(value)
+    items = value.values() if isinstance(value, dict) else value
+    members = [*(items if isinstance(value, dict | list | tuple | deque) else ())]
+    return [
+        _marks(item, depth - 1) for item in (*members, *getattr(value, "__dict__", {}).values())
+    ]
 
 
 def _is_group(path: str) -> bool:

@@ -121,11 +121,13 @@ class StateDicts:
         states: dict[str, dict[str, Any]] = {}
         layout, moments = self._engine.layout, self._engine.settings.moments
         for member, names in self._names.items():
+            group_of = {id(p): g for g in member.optimizer.param_groups for p in g["params"]}
             for name in names:
                 found = member.optimizer.state.get(self._parameters[name], {})
                 states[name] = entry = {k: v for k, v in found.items() if v is not None}
                 if member.whole:
                     member.whole.dump(name)
+                    member.whole.require_fit(name, group_of[id(self._parameters[name])])
                     continue
                 tensor = layout.tensors[layout.index_of[name]]
                 shapes = {k: tuple(np.shape(v)) for k, v in entry.items() if k != "step"}

@@ -5,7 +5,9 @@ The others have no gradient, so it passes them over.
 """
 
 import contextlib
+import functools
 import math
+import random
 import weakref
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
@@ -25,7 +27,7 @@ from hpcshard.sharding.rules import Delegated, plain_values
 from hpcshard.sharding.state import Stateful
 from hpcshard.torch.arrays import as_tensor
 from hpcshard.torch.data import seeded
-from hpcshard.torch.plain_state import StateCodec, fingerprint, widened
+from hpcshard.torch.plain_state import StateCodec, fingerprint, require_own_memory, widened
 from hpcshard.torch.shared_state import SharedState
 
 _MUON = getattr(torch.optim, "Muon", None)
@@ -53,11 +55,17 @@ class TorchWholeOptimizer:
         self.name = "muon" if self._class is _MUON else f"{package}.{self._class.__name__}"
         self._is_known = self._class in _PER_TENSOR
         self.replicated = not (per_tensor or self._is_known)
-        self._seed, self._has_stepped = torch.initial_seed(), False
+        self._seed, self._stepped = torch.initial_seed(), set[str]()
         self._codec = StateCodec(self._device, parameters)
         self.shared = SharedState(optimizer, self.name, parameters)
-        for name in parameters:
-            self.dump(name)  # What cannot be stored is refused before anything changes.
+        if wrapped := [type(inner).__name__ for inner in self.shared.wrapped()]:
+            self.name += f"({', '.join(wrapped)})"
+        if per_tensor and hasattr(optimizer, "eval"):
+            raise HpcshardError(
+                f"{self.name} has an eval(), which needs the state of all weights on every rank. "
+                "Leave it out of per_tensor"
+            )
+        self._check_state(is_new=True)
 
     @property
     def optimizer(self) -> Optimizer:
@@ -84,25 +92,60 @@ class TorchWholeOptimizer:
 
     def step(self, weights: Mapping[str, Array], gradients: Mapping[str, Array], step: int) -> None:
         optimizer = self.optimizer
-        before = [dict(group) for group in optimizer.param_groups]
-        # Hooks are for the whole step, which this is only a part of.
-        function: Any = self._class.step
-        function = function.__wrapped__ if getattr(function, "hooked", False) else function
         held = {self._parameters[name]: as_tensor(array) for name, array in weights.items()}
-        for group in before:
+        for group in optimizer.param_groups:
             for parameter in group["params"]:
                 parameter.grad = None
         with standing_in(held), contextlib.nullcontext() if self._is_known else self._seeded(step):
             for name, gradient in gradients.items():
                 self._parameters[name].grad = as_tensor(gradient)
-            function(optimizer)
+            with self.shared.stepping():
+                _unhooked_step(self._class)(optimizer)
+            if gradients.keys() - self._stepped:  # Now, rather than hours later at a save.
+                self._stepped.update(gradients)
+                self._check_state(is_new=False)
             for parameter, tensor in held.items():
                 if parameter.data_ptr() != tensor.data_ptr():  # It assigned to `.data`.
                     tensor.copy_(parameter.data)
-        self.shared.note_step(before)
-        if not self._has_stepped:  # Now, rather than hours later at the first save.
-            self._has_stepped = True
-            self.shared.dump()
+
+    def _check_state(self, *, is_new: bool) -> None:
+        """Raise unless a checkpoint can hold it, and bring it back as it is."""
+        if self._is_known:
+            return
+        self.shared.dump()
+        self._codec.seen = tensors = self.shared.tensors()
+        try:
+            for name in self._parameters:
+                self.dump(name)
+        finally:
+            self._codec.seen = None
+        require_own_memory(tensors, self._parameters, is_new=is_new)
+
+    def require_fit(self, name: str, group: Mapping[str, Any]) -> None:
+        """Raise if a parameter's loaded state is not what this class makes, where that is known."""
+        state = self.optimizer.state.get(self._parameters[name])
+        if not (self._is_known and state):
+            return
+        shape = self._parameters[name].shape
+        trial = nn.Parameter(torch.ones((2,) * len(shape)))
+        trial.grad = torch.ones_like(trial)
+        kind: Any = self._class
+        settings = {key: group[key] for key in self.optimizer.defaults.keys() & group.keys()}
+        optimizer = kind(
+            [settings | {"params": [trial], "capturable": False, "fused": None, "lr": 1.0}]
+        )
+        _unhooked_step(kind)(optimizer)
+        expected = {
+            slot: tuple(
+                full if size == 2 else 1 for size, full in zip(made.shape, shape, strict=False)
+            )
+            for slot, made in optimizer.state[trial].items()
+        }
+        if (found := {slot: tuple(np.shape(value)) for slot, value in state.items()}) != expected:
+            raise HpcshardError(
+                f"the optimizer's state of {name!r} is {found}, but must be {expected}. It belongs "
+                "to another model or optimizer"
+            )
 
     def dump(self, name: str) -> dict[str, Any]:
         state = self.optimizer.state.get(self._parameters[name], {})
@@ -145,6 +188,8 @@ class TorchWholeOptimizer:
 
         if not self._is_known:
             engine.stateful[key] = Stateful(shared.dump, shared.restore)
+            restore_seed = functools.partial(setattr, self, "_seed")
+            engine.stateful[f"the seed of {key}"] = Stateful(lambda: self._seed, restore_seed)
         if not self._is_known and not self.replicated:  # Only the first replica's is saved.
             engine.save_checks.append(check)
 
@@ -152,18 +197,28 @@ class TorchWholeOptimizer:
     def _seeded(self, step: int) -> Iterator[None]:
         """Random draws, such as a noisy update's, must be the same on any ranks."""
 
-        def generators() -> list[Tensor]:
+        def generators() -> list[object]:
+            if self.replicated:
+                return []
             gpu = [torch.cuda.get_rng_state()] if self._device.type == "cuda" else []
-            return [] if self.replicated else [torch.get_rng_state(), *gpu]
+            states = [state.numpy().tobytes() for state in (torch.get_rng_state(), *gpu)]
+            numpy: Any = np.random.get_state()
+            return [*states, numpy[1].tobytes(), numpy[2], random.getstate()]
 
         with seeded(Microbatch(np.empty(0, np.int64), self._seed, step, _NO_MICROBATCH)):
             before = generators()
             yield
-            if not all(map(torch.equal, before, generators())):
+            if generators() != before:
                 raise HpcshardError(
                     f"{self.name} draws random numbers, so a tensor's update depends on which "
                     "others its owner has. Leave it out of per_tensor"
                 )
+
+
+def _unhooked_step(kind: type[Optimizer]) -> Any:
+    """Hooks are for the whole step, of which a rank's is only a part."""
+    function: Any = kind.step
+    return function.__wrapped__ if getattr(function, "hooked", False) else function
 
 
 @contextlib.contextmanager

@@ -22,6 +22,8 @@ class Columns:
         rows = gradient.reshape(-1)[::-1].reshape(gradient.shape)
         state["count"] = state.get("count", 0) + 1
         state["signs"] = (rows.reshape(-1)[:7] > 0).astype(np.int8)
+        kept = state.setdefault("transposed", (gradient * 0).reshape(1, -1).repeat(2, 0).T)
+        assert kept.flags.f_contiguous
         earlier = state.get("earlier", [rows * 0, "text"])[0]
         weight -= (rows + earlier) * (lr / state["count"])
         state["earlier"] = [gradient, "text"]  # Not copied.

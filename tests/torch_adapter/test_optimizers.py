@@ -2,6 +2,8 @@
 
 import copy
 import inspect
+import random
+from collections import Counter
 from functools import partial
 
 import numpy as np
@@ -34,10 +36,10 @@ class Noisy(torch.optim.Optimizer):
 
     def __init__(self, parameters):
         super().__init__(parameters, {"lr": 0.01})
-        self.calls, self.by_address = 0, {}
+        self.calls, self.by_address, self.rng = 0, {}, np.random.default_rng(0)
 
     def step(self):
-        self.calls += 1
+        self.calls += 1 + self.rng.random()
         self.state["total"] = self.state.get("total", torch.zeros(())) + 1
         for group in self.param_groups:
             group["scale"] = group.get("scale", torch.ones(())) * 0.9
@@ -279,19 +281,97 @@ def test_half_precision_state_leaves_and_returns_with_its_float32_bits(ranks, tm
 
 def test_an_export_goes_on_in_plain_pytorch_as_the_manual_says(ranks, tmp_path, caplog):
     (recipe,) = (b.code for b in PAGES["pytorch.md"].blocks_in("python") if "optimizer/" in b.code)
-    ranks(3, lambda: [trained(n, 3, save=tmp_path / n) and None for n in ("Muon", "Prodigy")])
-    out = str(tmp_path / "state.safetensors")
-    assert main(["export", str(tmp_path / "Muon"), out, "--optimizer"]) == 0 and not caplog.text
-    model = tm.built(tm.Mlp, seed=1)
-    optimizers = muon_and_adamw(model)
-    exec(
-        recipe.replace('"state.safetensors"', repr(out)), {"model": model, "optimizers": optimizers}
-    )
-    for step in range(3, 6):
-        tm.serial_step(model, Both(optimizers), step)
-    tm.assert_close(model, serially(muon_and_adamw, 6)[0], 2e-4)
-    assert main(["export", str(tmp_path / "Prodigy"), out, "--optimizer"]) == 0
-    assert "param_groups.0" in caplog.text and "full_state_dict" in caplog.text
+    names = ("Muon", "Lamb", "Lookahead")
+    ranks(3, lambda: [trained(name, 3, save=tmp_path / name) and None for name in names])
+    for name in names:
+        out = str(tmp_path / f"{name}.safetensors")
+        assert not caplog.text and main(["export", str(tmp_path / name), out, "--optimizer"]) == 0
+    assert "self.optimizer" in caplog.text and "full_state_dict" in caplog.text
+
+    def go_on(name, tolerance):
+        model, (make, _) = tm.built(tm.Mlp, seed=1), makers()[name]
+        plain, path = Both(make(model)), repr(str(tmp_path / f"{name}.safetensors"))
+        given = {"model": model, "optimizers": plain.members}
+        exec(recipe.replace('"state.safetensors"', path), given)
+        for step in range(3, 6):
+            tm.serial_step(model, plain, step)
+        tm.assert_close(model, serially(make, 6)[0], tolerance)
+
+    ranks(1, lambda: [go_on("Muon", 2e-4), go_on("Lamb", 1e-9)])
+
+
+def test_a_resume_keeps_the_seed_and_finds_late_and_inner_schedulers(ranks, tmp_path):
+    def digest(make, schedule, stop):
+        for seed, steps in enumerate(sorted({stop, 5})):
+            model = tm.built(tm.Mlp, seed=seed)
+            opt = hs.torch.shard(model, make(model.parameters()))
+            if seed:
+                hs.load(tmp_path, opt)
+            scheduler = torch.optim.lr_scheduler.LambdaLR(schedule(opt), lambda n: 1 / (1 + n))
+            for step in range(opt.steps_taken, steps):
+                tm.sharded_step(model, opt, step)
+                scheduler.step()
+            hs.save(tmp_path, opt)
+        return opt.digest()
+
+    def check():
+        import pytorch_optimizer as public
+
+        def wrapped(parameters):
+            return public.Lookahead(torch.optim.AdamW(parameters))
+
+        for make in (Noisy, public.ASGD, wrapped):  # The second writes its own rate.
+            cases = (digest(make, lambda o: getattr(o, "optimizer", o), stop) for stop in (2, 5))
+            assert len(set(cases)) == 1, make
+        with tm.refused(r"Lookahead\(AdamW\), but .* is pytorch_optimizer.Lookahead\(Adagrad\)"):
+            trained("Lookahead", 0, load=tmp_path)
+
+    ranks(2, check)
+
+
+class Unsound(torch.optim.SGD):
+    """Keeps, from its constructor or its first step, what no checkpoint could bring back."""
+
+    def __init__(self, parameters, fault):
+        super().__init__(parameters, 0.1)
+        self.fault, self.weight = fault, self.param_groups[0]["params"][0]
+        self.flat, self.counter = torch.zeros(4), Counter()
+        if fault == "a view of a weight":
+            self.view = self.weight.detach()[1]
+        if fault == "a view of state":
+            self.state[self.weight]["part"] = self.flat[2:]
+        if fault == "a name":
+            self.loss_scale = 2
+
+    def step(self):
+        if self.fault == "a later view":
+            self.state[self.weight]["flat"] = self.weight.detach().view(-1)
+        if self.fault == "an object":
+            self.counter["steps"] += 1
+        if self.fault == "python's random":
+            random.random()
+
+
+def test_state_that_would_not_come_back_as_it_is_is_refused(ranks):
+    def check():
+        for fault, message in [
+            (
+                "a view of a weight",
+                r"weight 'net.0.weight' and .*self\['view'\] share their memory",
+            ),
+            ("a view of state", "share their memory"),
+            ("a later view", "share their memory"),
+            ("an object", "has state in self.counter, a Counter"),
+            ("python's random", "draws random numbers"),
+            ("a name", "has a 'loss_scale' of its own"),
+        ]:
+            model = tm.built(tm.Mlp)
+            with tm.refused(message):
+                opt = hs.torch.shard(model, Unsound(model.parameters(), fault), per_tensor=Unsound)
+                tm.sharded_step(model, opt, 0)
+            tm.assert_close(model, tm.built(tm.Mlp), 0)
+
+    ranks(2, check)
 
 
 class KeepsAnObject(torch.optim.SGD):
@@ -319,7 +399,11 @@ def test_bad_optimizers_are_refused_before_anything_changes(ranks, tmp_path):
         for kind, options, message in [
             (KeepsAnObject, {}, r"'net.0.weight'\['helper'\] is a Identity, which a checkpoint"),
             (Noisy, {"per_tensor": Noisy}, "draws random numbers"),
-            (partial(public.SAM, base_optimizer=torch.optim.SGD, lr=0.1), {}, "SAM failed.*losure"),
+            (
+                partial(public.SAM, base_optimizer=torch.optim.SGD, lr=0.1),
+                {},
+                "SAM.* failed.*losure",
+            ),
         ]:
             model, opt = tm.sharded(tm.Mlp, lambda m, kind=kind: kind(m.parameters()), **options)
             before = opt.digest()
@@ -339,14 +423,23 @@ def test_bad_optimizers_are_refused_before_anything_changes(ranks, tmp_path):
             hs.load(tmp_path, opt)
         with tm.refused("belongs to another kind of optimizer"):
             opt.load_state_dict(adamax.full_state_dict())
+        other = copy.deepcopy(before)
+        other["state"][0]["square_avg"] = other["state"][0]["square_avg"].T
+        with tm.refused(r"state of 'net.0.weight' is .*\(5, 67\).*another model"):
+            opt.load_state_dict(other)
+        with tm.refused("but must be .*exp_inf"):
+            adamax.load_state_dict(trained("Adam", 1)[1].full_state_dict())
         torch.testing.assert_close(opt.full_state_dict()["state"], before["state"])
+
+        with tm.refused("'net.0.weight' is in two optimizers: a Muon, and a sharded one"):
+            torch.optim.Muon(opt.param_groups[0]["params"][:1]).step()
 
     ranks(2, check)
 
 
 def test_a_parameter_that_is_trained_on_local_gradients_is_named(ranks, tmp_path):
     def train(is_inside, steps, change=lambda p: None):
-        model, outside = tm.built(tm.Mlp), nn.Parameter(torch.ones(()))
+        model, outside = tm.built(tm.Mlp), torch.ones((), requires_grad=True)
         loose = model.net[2].weight if is_inside else outside
         others = [p for p in model.parameters() if p is not loose]
         opt, plain = hs.torch.shard(model, torch.optim.Adam(others)), torch.optim.SGD([loose], 0.1)

@@ -157,7 +157,7 @@ def test_an_exception_at_any_line_of_a_step_gives_whole_steps_or_a_refusal(ranks
                 return outcomes
             try:
                 opt._engine.leave_step()  # As a Run does.
-                opt._engine.require_whole()
+                opt._engine.require_intact()
                 assert opt.digest() == digests[opt.steps_taken - 1], line
                 outcomes.add(opt.steps_taken)
                 while opt.steps_taken < 3:
