@@ -1,14 +1,15 @@
 """The suite at a tiny size, on real ranks. Its times mean nothing, but its checks hold."""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 
-from support import launcher
+from support import forking, launcher
 
 # Untuned, so that they can share their ranks with the other parts.
 CASES = ["mlp-float32-1-untuned", "small-bfloat16-2-untuned"]
-# Each job that imports torch costs seconds.
+# Each job costs time.
 WITHOUT = {"training": ["deepspeed", "floor"], "network": ["ddp", "zero"]}
 WITHOUT["nodes"] = ["hpcshard", "presum", "ddp", "deepspeed", "hybrid"]
 
@@ -18,7 +19,7 @@ def suite():
     from pool import Pool
     from run import Suite
 
-    with Pool(thrifty=True) as pool:
+    with mock.patch("jobs.PYTHON", forking.python(torch=True)), Pool(thrifty=True) as pool:
         yield Suite(pool, tiny=True, cases=CASES, without=[], most_rounds=1)
 
 

@@ -28,6 +28,7 @@ def environment(**extra):
         "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
         "OMPI_MCA_btl": "self,sm,vader",
         "OMPI_MCA_mpi_yield_when_idle": "1",
+        "OMPI_MCA_threads_pthreads_yield_strategy": "nanosleep",  # A mere yield still spins.
         "OMPI_MCA_rmaps_base_oversubscribe": "1",
         "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
         "PRTE_MCA_hwloc_default_binding_policy": "none",
@@ -48,11 +49,11 @@ def is_open_mpi():
     return "Open" in version.stdout
 
 
-def start(count, *arguments, env=None, **options):
+def start(count, *arguments, env=None, python=(sys.executable,), **options):
     """Start `python ARGUMENTS` on `count` ranks, or with no launcher if `count` is None."""
     env = environment(**env or {})
     launcher = [mpiexec_path(env["PATH"]), "-n", str(count)] if count else []
-    command = [*launcher, sys.executable, *map(str, arguments)]
+    command = [*launcher, *python, *map(str, arguments)]
     return subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, text=True, **options)
 
 

@@ -16,18 +16,19 @@ from pathlib import Path
 
 import cloudpickle
 
-from support import launcher
+from support import forking, launcher
 
 
 class RankPool:
-    def __init__(self, count, env=None, device="cpu"):
+    def __init__(self, count, env, device, python):
         self._folder = tempfile.TemporaryDirectory(prefix="ranks-")
         self._log = Path(self._folder.name, "output").open("a+")  # noqa: SIM115
         address = f"{self._folder.name}/socket"
         with socket.create_server(address, family=socket.AF_UNIX) as server:
             server.settimeout(120)
             command = "-m", "support.pool", address, device
-            self._job = launcher.start(count, *command, env=env, stdout=self._log, stderr=self._log)
+            output = {"stdout": self._log, "stderr": self._log}
+            self._job = launcher.start(count, *command, env=env, python=python, **output)
             try:
                 links = [Connection(server.accept()[0].detach()) for _ in range(count)]
             except BaseException:
@@ -76,15 +77,20 @@ class RankPool:
 
 
 class Ranks:
-    """`ranks(3, function, *arguments)` runs the function on 3 ranks and returns their results."""
+    """`ranks(3, function, *arguments)` runs the function on 3 ranks and returns their results.
 
-    def __init__(self, env=None, device="cpu"):
-        self._env, self._device = env, device
+    With `torch`, they come with torch and transformers imported.
+    """
+
+    def __init__(self, env=None, device="cpu", *, torch=False):
+        self._env, self._device, self._torch = env, device, torch
         self._pools = {}
 
     def __call__(self, count, function, *arguments, timeout=120):
         if count not in self._pools:
-            self._pools[count] = RankPool(count, self._env, self._device)
+            # A fork would come too late for variables that act as Python starts.
+            python = (sys.executable,) if self._env else forking.python(torch=self._torch)
+            self._pools[count] = RankPool(count, self._env, self._device, python)
         module = sys.modules.get(function.__module__)
         if module and module.__name__.rpartition(".")[2].startswith("test_"):
             cloudpickle.register_pickle_by_value(module)  # Ranks do not import test modules.

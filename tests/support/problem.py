@@ -1,5 +1,6 @@
 """A small training problem whose gradients depend on the weights and on nothing of a rank's."""
 
+import functools
 import zlib
 
 import numpy as np
@@ -23,7 +24,14 @@ MICROBATCHES = len(MICROBATCH_WEIGHTS)
 
 
 def noise(shape, *key):
-    return np.random.default_rng(zlib.crc32(repr(key).encode())).standard_normal(shape)
+    """Small ones are kept, since many tests draw the same again and again."""
+    draw = _draw if np.prod(shape) < 10_000 else _draw.__wrapped__
+    return draw(shape, repr(key)).copy()
+
+
+@functools.lru_cache(1024)
+def _draw(shape, key):
+    return np.random.default_rng(zlib.crc32(key.encode())).standard_normal(shape)
 
 
 def initial(dtype="float32", shapes=SHAPES):
