@@ -192,8 +192,9 @@ def index_for(layout, folder):
     store = StoreShape(name, tuple(b.slice_length for b in layout.buckets), slots)
     parts = {"stage0": template_of(layout.replicas, (store,)).part}
     entries = entries_of(layout, 0)
-    updates = dict.fromkeys(entries, 1000)
-    return replace(read_index(folder), parts=parts, parameters=entries, updates=updates)
+    small, updates = read_index(folder), dict.fromkeys(entries, 1000)
+    rules = dict.fromkeys(entries, small.rules["w"])
+    return replace(small, parts=parts, parameters=entries, updates=updates, rules=rules)
 
 
 def sections(suite):
