@@ -9,6 +9,26 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+COMPILE_KERNELS = """
+from hpcshard.core.dtypes import DTYPES
+from hpcshard.device.cpu import CpuDevice
+for dtype in DTYPES:
+    CpuDevice().load_kernels(dtype)
+"""
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes(config):
+    """Fills Numba's cache while the workers collect, or every rank would compile for itself."""
+    config.add_cleanup(launcher.start(None, "-c", COMPILE_KERNELS).wait)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    from support.ordering import LongFirst
+
+    return LongFirst(config, log) if config.getvalue("dist") == "loadfile" else None
+
 
 @pytest.fixture(scope="session")
 def ranks():
