@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 
 from hpcshard.pipeline.schedules import SCHEDULES
+from support import forking
 from support.launcher import EXAMPLES
 
 SCRIPT = EXAMPLES / "train_gpt.py"
@@ -54,7 +55,7 @@ def test_pipeline_2_by_sharding_2(digest, plain, schedule):
 
 def test_data_2_by_sharding_2_by_pipeline_2(mpiexec, plain, tmp_path):
     arguments = "--steps", STEPS, "--data", 2, "--pipeline", 2, "--schedule", "zero-bubble"
-    job = mpiexec(8, SCRIPT, *arguments, cwd=tmp_path, timeout=240)
+    job = mpiexec(8, SCRIPT, *arguments, cwd=tmp_path, timeout=240, python=forking.python())
     assert job.stdout.splitlines()[-1] == f"weights {plain}"
 
 

@@ -25,11 +25,14 @@ def weight_of(step, number):
     return 0 if step == 2 and 2 <= number < 8 else WEIGHTS[number]
 
 
-def gradients(params, step, number):
+def used(names, step, number):
     chance = random.Random(step * 100 + number)
-    return {
-        n: g for n, g in problem.gradients(params, step, number).items() if chance.random() < 0.7
-    }
+    return {name for name in reversed(list(names)) if chance.random() < 0.7}
+
+
+def gradients(params, step, number):
+    names = used(params, step, number)
+    return problem.gradients({n: w for n, w in params.items() if n in names}, step, number)
 
 
 def train(opt, mesh, steps=STEPS):
@@ -104,16 +107,16 @@ class OneTensor:
     """A layer with one of the problem's tensors. Its activation is the step and the number."""
 
     def __init__(self, name, rng):
-        self.name, self.others = name, problem.initial()
-        self.params = {"w": self.others[name].copy()}
+        self.name, self.params = name, {"w": problem.initial()[name]}
 
     def forward(self, x, context):
         return x, (self.params["w"].copy(), *map(int, x))  # A copy, so that a stale weight shows.
 
     def backward(self, saved, dy):
         weight, step, number = saved
-        grads = gradients(self.others | {self.name: weight}, step, number)
-        return dy, {"w": grads[self.name]} if self.name in grads else {}
+        if self.name not in used(problem.SHAPES, step, number):
+            return dy, {}
+        return dy, {"w": problem.gradients({self.name: weight}, step, number)[self.name]}
 
 
 def pipelined_weights(mesh, overlap):

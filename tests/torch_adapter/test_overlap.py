@@ -17,6 +17,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import hpcshard as hs
+from support import forking
 from support import torch_models as tm
 from support.late_messages import late_gathers
 
@@ -302,7 +303,7 @@ def test_a_traced_copy_of_the_model_waits(ranks):
 
 
 @pytest.mark.parametrize(("first", "target"), [(0, "model"), (2, "lambda x: model(x)")])
-def test_a_compiled_model_waits_in_the_step_and_keeps_its_graphs(mpiexec, first, target):
+def test_a_compiled_model_waits_in_the_step_and_keeps_its_graphs(mpiexec, first, target, tmp_path):
     code = f"""
 import torch, hpcshard as hs, hpcshard.torch
 from support.late_messages import late_gathers
@@ -324,7 +325,9 @@ with late_gathers():
 assert len(graphs) == 1
 assert found == train(False)
 """
-    assert mpiexec(2, "-c", code).stderr.count("code from torch.compile cannot wait") == 1
+    (tmp_path / "train.py").write_text(code)
+    job = mpiexec(2, tmp_path / "train.py", python=forking.python(torch=True))
+    assert job.stderr.count("code from torch.compile cannot wait") == 1
 
 
 def test_a_model_that_is_dropped_after_a_step_is_freed(ranks):
