@@ -1,5 +1,6 @@
 """Which GPU a rank takes, and what it says when there is none or it is full."""
 
+import gc
 import re
 import sys
 from unittest import mock
@@ -110,6 +111,7 @@ def test_the_real_cupy_without_a_gpu_ends_the_job_with_one_message():
 def test_one_rank_out_of_memory_at_the_start_fails_on_all(ranks):
     def attempt():
         mesh = hs.Mesh(device="cuda")
+        gc.collect()  # Or CuPy would find room in the garbage of earlier tests.
         with (
             mock_cuda.leave_free(1 << 30 if mesh.rank == 0 else 50_000),
             pytest.raises(hs.HpcshardError, match=r"rank 1: cuda:0 is out of memory.*offload=True"),
