@@ -36,7 +36,7 @@ def each_page(language=None):
 @pytest.fixture(scope="module")
 def ranks():
     """A job of its own, since the pages import torch."""
-    job = Ranks()
+    job = Ranks(torch=True)
     yield job
     job.finish()
 

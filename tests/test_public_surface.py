@@ -120,7 +120,7 @@ def real_surface(folder):
 
 @pytest.fixture
 def surface(tmp_path):
-    job = Ranks()  # Its own, so that no other test's ranks have imported torch.
+    job = Ranks(torch=True)
     try:
         return job(1, real_surface, tmp_path)[0]
     finally:

@@ -315,7 +315,11 @@ template <bool IS_AMSGRAD> __device__ __forceinline__ void adam(const Operands& 
 }
 
 KERNEL adam_update(const Operands on) { adam<false>(on); }
-KERNEL amsgrad_update(const Operands on) { adam<true>(on); }
+
+// Left to aim at more blocks on a multiprocessor, the assembler spills a register in float64.
+extern "C" __global__ void __launch_bounds__(THREADS, 2) amsgrad_update(const Operands on) {
+    adam<true>(on);
+}
 
 KERNEL load_update(const Operands on) {
     const Index i = first_element();

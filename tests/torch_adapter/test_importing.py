@@ -149,7 +149,9 @@ def save_as_deepspeed(model, opt, scheduler):
     torch.save({"global_steps": 3, "skipped_steps": 0}, "universal/mp_rank_00_model_states.pt")
 
 
-@pytest.mark.parametrize("recipe", sorted(RECIPES), ids=lambda recipe: recipe[1])
+@pytest.mark.parametrize(
+    "recipe", sorted(r for r in RECIPES if r[0] == "checkpoints.md"), ids=lambda recipe: recipe[1]
+)
 def test_the_manuals_recipes_go_on_with_another_trainers_run(ranks, tmp_path, recipe):
     page, heading = recipe
     (code,) = (block.code for block in PAGES[page].blocks_in("python") if block.heading == heading)

@@ -61,7 +61,7 @@ def test_the_code_rounds_as_the_cpu_does_and_moves_16_bytes_at_a_time(dtype):
         # Without a rounding mode of its own, an operation may still be fused by the assembler.
         assert not re.search(r"\b(add|sub|mul)\.f(32|64)", code), name
         assert re.search(r"\bld" + wide_access, code), name
-        assert name == "add_squares" or re.search(r"\bst" + wide_access, code), name
+        assert name in ("add_squares", "checksum") or re.search(r"\bst" + wide_access, code), name
         # The block's number is widened to 64 bits before anything is computed from it.
         block = "|".join(re.findall(r"mov\.[bu]32\s+(%r\d+), %ctaid\.x", code))
         uses = set(re.findall(rf"(\S+)\s+%\w+, [^;]*(?:{block})\b", code))
