@@ -72,6 +72,7 @@ def load_checkpoint(
     _restore_counts(index, engine)
     engine.discard_step()
     engine.all_gather_params()
+    engine.finite.begin()
     _continue_history(index, engine)
     return index, decode(index.extra, arrays.__getitem__)
 

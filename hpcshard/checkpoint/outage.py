@@ -61,8 +61,9 @@ def is_away(status: Status) -> bool:
         if not os.access(folder, os.W_OK):
             return True
         is_behind = max(steps, default=0) < saved
-    # A script may remove a run that has finished, and a user the newest checkpoints.
-    is_lost = bool(saved) and not steps and status.state != "finished"
+    # A script may remove a run that it is done with, and a user the newest checkpoints.
+    is_done = status.state == "finished" or (status.state == "left" and not folder.exists())
+    is_lost = bool(saved) and not steps and not is_done
     return is_lost or (is_behind and mount_of(folder) != status.mount)
 
 

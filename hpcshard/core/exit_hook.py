@@ -44,11 +44,18 @@ def is_orderly(exit: SystemExit) -> bool:
 
     A signal handler runs between any two lines, and a callback in the midst of hpcshard's work.
     """
-    handlers = [getattr(signal.getsignal(n), "__code__", None) for n in signal.valid_signals()]
     return exit.code in (None, 0) and not any(
-        frame.f_code in handlers or _is_at_work(frame)
+        _is_handler(frame) or _is_at_work(frame)
         for frame, _ in traceback.walk_tb(exit.__traceback__)
     )
+
+
+def _is_handler(frame: FrameType) -> bool:
+    """A signal handler is one still installed, or was given the frame that it interrupted."""
+    installed = (getattr(signal.getsignal(n), "__code__", None) for n in signal.valid_signals())
+    values = [item for v in frame.f_locals.values() for item in (v if type(v) is tuple else [v])]
+    has_frame = frame.f_back is not None and any(value is frame.f_back for value in values)
+    return has_frame or frame.f_code in installed
 
 
 def _is_at_work(frame: FrameType) -> bool:

@@ -43,7 +43,7 @@ from hpcshard.sharding.reduce_scatter import (
 from hpcshard.sharding.reducer import Reducer, Stage1Reducer, Stage2Reducer
 from hpcshard.sharding.rules import WHOLE, Rule, comparable, learning_rate, update_rule_of
 from hpcshard.sharding.settings import MIB, Settings
-from hpcshard.sharding.state import WEIGHT, Counters, ResumeHistory, SlotShards, Stateful
+from hpcshard.sharding.state import Counters, ResumeHistory, SlotShards, Stateful
 from hpcshard.sharding.ties import Ties
 from hpcshard.sharding.totals import total_up
 from hpcshard.sharding.two_level import TwoLevelReduceScatter
@@ -152,7 +152,7 @@ class Engine:
         self.counters = Counters(0, np.zeros(len(layout.tensors), np.int64), scale)
         self.history = ResumeHistory(((0, grid),))
         self._is_torn = self._has_part_of_a_round = False
-        self.finite = FiniteWeights(layout, flat.slice_index)
+        self.finite = FiniteWeights(layout, flat)
         self.last_result: StepResult | None = None
         self.last_microbatches = range(1)
         """The counts that the last step could mean: from those with a weight up to all."""
@@ -261,7 +261,7 @@ class Engine:
         to_mean = 1 / (totals.weight * before.loss_scale) if totals.weight else 0.0
         norm = math.sqrt(totals.squares) * to_mean
         skipped = not math.isfinite(norm)
-        self.finite.before_update(lambda bucket: self.read(bucket, WEIGHT))
+        self.finite.before_update()
         self._is_torn = True
         if not skipped:
             clip = min(1.0, (self.settings.clip_norm or math.inf) / (norm + _CLIP_EPS))
@@ -321,6 +321,15 @@ class Engine:
     def leave_step(self) -> None:
         """Serve other replicas' rounds until all have left the step, and forget it. Collective."""
         self._reducer.leave()
+        self.abandon_step()
+
+    def abandon_step(self) -> None:
+        """As `discard_step`, for a step that the script has given up and may take again."""
+        if self.buffers and self._reducer.has_gradients():
+            self.comms.world.warn(
+                f"step {self.steps_taken} was given up, but buffers such as BatchNorm's keep what "
+                "its forward passes did. For the bits of a clean run, resume from before it"
+            )
         self.discard_step()
 
     @property
@@ -352,7 +361,6 @@ class Engine:
 
     def all_gather_params(self) -> None:
         """Copy the owners' weights to every rank that holds them. Collective."""
-        self.finite.forget()
         self._ties.share(self._flat.owned)
         self._flat.all_gather(self.layout.stored_buckets)
         self.device.synchronize()

@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -40,23 +41,24 @@ def require_equal_replicas(layout: Layout, params: FlatParams, comms: ProcessGro
 
 
 class FiniteWeights:
-    """Tells whether a rank's slices have more infinities and NaNs than before its first update.
+    """Tells whether a rank's slices have more infinities or NaNs than they began with, as masks.
 
-    Some models begin with them, as masks.
+    They begin at a load, or else at the first update.
     """
 
-    def __init__(self, layout: Layout, slice_index: int) -> None:
-        self._layout, self._slice_index = layout, slice_index
-        self._at_first: Counter[tuple[int, int]] | None = None
+    def __init__(self, layout: Layout, params: FlatParams) -> None:
+        self._layout, self._params = layout, params
+        self._at_first: Counter[_Kind] | None = None
 
-    def before_update(self, read: Callable[[Bucket], HostArray]) -> None:
+    def begin(self) -> None:
+        self._at_first = Counter()
+        for bucket in self._layout.updated_buckets:
+            weights = self._params.device.download(self._params.owned(bucket))
+            self._at_first += self._count(bucket, weights)
+
+    def before_update(self) -> None:
         if self._at_first is None:
-            counts = (self._count(bucket, read(bucket)) for bucket in self._layout.updated_buckets)
-            self._at_first = sum(counts, Counter())
-
-    def forget(self) -> None:
-        """The weights were replaced."""
-        self._at_first = None
+            self.begin()
 
     def checker(self, step: int) -> Callable[[Bucket, HostArray], None]:
         """For the slices of a save. It may be called later, by another thread."""
@@ -65,18 +67,27 @@ class FiniteWeights:
         def check(bucket: Bucket, weights: HostArray) -> None:
             if at_first is None or bucket.shard_offset is None:
                 return
-            for _, tensor in self._count(bucket, weights) - at_first:
+            for kind in self._count(bucket, weights) - at_first:
                 raise HpcshardError(
-                    f"step {step} was not saved, since {self._layout.tensors[tensor].name!r} has "
-                    "become infinite or NaN. Resume from an earlier checkpoint, with a lower "
+                    f"step {step} was not saved, since {self._layout.tensors[kind.tensor].name!r} "
+                    "has become infinite or NaN. Resume from an earlier checkpoint, with a lower "
                     "learning rate or with clip_norm"
                 )
 
         return check
 
-    def _count(self, bucket: Bucket, weights: HostArray) -> Counter[tuple[int, int]]:
-        """By bucket and tensor. Padding does not count."""
-        parts = owned_segments(bucket, self._slice_index) if non_finite(weights) else ()
-        return Counter(
-            {(bucket.index, p.tensor): non_finite(weights[p.offset :][: p.length]) for p in parts}
-        )
+    def _count(self, bucket: Bucket, weights: HostArray) -> "Counter[_Kind]":
+        """Padding does not count."""
+        counts: Counter[_Kind] = Counter()
+        for part in owned_segments(bucket, self._params.slice_index) if non_finite(weights) else ():
+            values = weights[part.offset :][: part.length]
+            nans = int(np.count_nonzero(np.isnan(values)))
+            counts[_Kind(bucket.index, part.tensor, is_nan=True)] = nans
+            counts[_Kind(bucket.index, part.tensor, is_nan=False)] = non_finite(values) - nans
+        return counts
+
+
+class _Kind(NamedTuple):
+    bucket: int
+    tensor: int
+    is_nan: bool

@@ -37,6 +37,7 @@ from hpcshard.training.status import Ending, RunStatus, wait_for_earlier_run
 from hpcshard.training.trace import traced_steps
 
 _NEXT_STEP, _WAY_OUT = "the run's next step", "the way out of the run's loop"
+_AGREED_BY = "_hpcshard_run"  # A subclass of KeyboardInterrupt would change the exit status.
 
 
 class Run:
@@ -170,9 +171,12 @@ class Run:
             self._resources, self._signals.is_holding = None, True
             if error is None or (isinstance(error, SystemExit) and self._saves_on(error)):
                 self._close(is_stop=isinstance(error, PlannedExit))
+            elif getattr(error, _AGREED_BY, self) is not self:
+                self._leave_loop(CLOSES_RUN)  # As for a GAN's other half: both stay at one step.
+                self._save_changes()
             else:  # The script may catch it, and train on.
                 self._begun = None
-                self._engine.discard_step()
+                self._engine.abandon_step()
 
     def steps(self, total: int) -> Iterator[int]:
         """Yield the steps from where the run stands. Each needs one `opt.step()`. Collective.
@@ -259,7 +263,15 @@ class Run:
             self._logger.end_loop()
             self._save_changes(edits_possible=edits_possible)
             self._logger.say(f"saved step {self._engine.steps_taken} on Ctrl-C")
+            self._interrupt_all()
+
+    def _interrupt_all(self) -> None:
+        """Raise the Ctrl-C that all ranks have agreed on, so that other open runs save too."""
+        try:
             self._signals.interrupt()
+        except KeyboardInterrupt as error:
+            setattr(error, _AGREED_BY, self)
+            raise
 
     def _has_ctrl_c(self) -> bool:
         with self._clock.reduce:
@@ -391,7 +403,7 @@ class Run:
         self._finish(Ending("finished", step))
         self._control.pass_stop_on()
         if self._has_ctrl_c():
-            self._signals.interrupt()
+            self._interrupt_all()
 
     def _finish(self, ending: Ending, *, edits_possible: bool = True) -> None:
         self._logger.end_loop()

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 _MOST_STACKS = 8
 _STEP_PACKAGES = ("hpcshard.sharding.", "hpcshard.pipeline.")
+_COMPUTING = "hpcshard.sharding.muon"  # Their other long work is done in other packages.
 _COLLECTIVE = re.compile(
     r"(?i:all_?(reduce|gather|to_?all)\w*|reduce_scatter\w*|bcast|barrier)|(Gather|Scatter)v?|Reduce"
 )
@@ -59,6 +60,8 @@ def place_of(frame: FrameType | None) -> Place:
     if frame is None:
         return Place()
     modules = [_module_of(each) for each, _ in traceback.walk_stack(frame)]
+    if modules[0] == _COMPUTING:
+        return Place()
     is_waiting = modules[0].startswith(_STEP_PACKAGES) or any(
         module.startswith("hpcshard.comm.") for module in modules
     )

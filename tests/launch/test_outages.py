@@ -126,6 +126,8 @@ def test_a_relaunch_never_starts_over_in_an_empty_mount_point(ranks, tmp_path):
         ("running", 5, ["step-00000002"], False, True),
         ("running", 5, ["step-00000002"], True, False),
         ("left", 5, [], True, True),
+        ("left", 5, None, True, False),
+        ("left", 5, None, False, True),
         ("stopped", 5, None, True, True),
         ("finished", 5, None, True, False),
         ("finished", 5, None, False, True),

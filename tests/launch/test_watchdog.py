@@ -5,6 +5,7 @@ import sys
 import threading
 from unittest import mock
 
+import numpy as np
 import pytest
 
 import hpcshard as hs
@@ -130,6 +131,16 @@ def test_a_scripts_collective_is_told_from_its_other_calls(line, found):
     places = []
     exec(line, dict.fromkeys(("mesh", "comm", "x"), Anything()))
     assert places == [Place(collective=found)]
+
+
+def test_a_long_muon_update_is_not_taken_for_waiting():
+    places, rule = [], hs.Muon()
+    sys.setprofile(lambda frame, event, _: event == "c_call" and places.append(place_of(frame)))
+    try:
+        rule.update(np.ones((2, 2)), np.ones((2, 2)), {}, 0.1)
+    finally:
+        sys.setprofile(None)
+    assert places and not any(place.is_waiting for place in places)
 
 
 QUICK = {

@@ -1,6 +1,7 @@
 """What a run saves when Ctrl-C, a stop or an exit takes the script out of it."""
 
 import contextlib
+import functools
 import json
 import signal
 import sys
@@ -113,6 +114,51 @@ def test_ctrl_c_before_a_break_is_raised_at_the_blocks_end(ranks, tmp_path):
         assert resumed(tmp_path) == after(1)
 
     ranks(2, train)
+
+
+def test_ctrl_c_leaves_two_open_runs_at_one_step(ranks, tmp_path):
+    def train():
+        (mesh, first, one), (other_mesh, second, other) = (opened(tmp_path / n) for n in "ab")
+        with handlers_kept(), pytest.raises(KeyboardInterrupt), one, other:
+            for step, _ in zip(one.steps(9), other.steps(9), strict=True):
+                if step == 2:
+                    signal.raise_signal(signal.SIGINT)
+                problem.train(first, mesh, 1)
+                problem.train(second, other_mesh, 1)
+        assert resumed(tmp_path / "a") == resumed(tmp_path / "b") == after(3)
+
+    ranks(2, train)
+
+
+def test_an_exit_from_any_form_of_handler_saves_nothing(ranks, tmp_path):
+    def resetting(number, _):
+        signal.signal(number, signal.SIG_DFL)
+        sys.exit(0)
+
+    def train():
+        for handler in (resetting, functools.partial(lambda *_: sys.exit(0), "text")):
+            mesh, opt, run = opened(tmp_path)
+            with handlers_kept(), warnings() as said, pytest.raises(SystemExit), run:
+                signal.signal(signal.SIGUSR2, handler)
+                for _ in run.steps(3):
+                    problem.train(opt, mesh, 1)
+                    signal.raise_signal(signal.SIGUSR2)
+            assert "unsaved at step 1" in said[0] and resumed(tmp_path) == after(0)
+
+    ranks(1, train)
+
+
+def test_a_step_that_is_given_up_warns_of_its_buffers(ranks, tmp_path):
+    def train():
+        _, opt, run = opened(tmp_path)
+        attach(opt._engine.buffers, {"mean": np.zeros(2)})
+        with warnings() as said, run:
+            for _ in run.steps(3):
+                opt.accumulate({})
+                break
+        return said
+
+    assert ["buffers such as" in message for message in ranks(2, train)[0]] == [True]
 
 
 def test_a_scripts_own_handler_of_ctrl_c_is_left_alone(ranks, tmp_path):

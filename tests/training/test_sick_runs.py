@@ -43,6 +43,19 @@ def test_weights_that_became_infinite_are_not_saved(ranks, tmp_path, dtype, asyn
     assert not problems_of(tmp_path / "step-00000004")  # The mask has been infinite all along.
 
 
+def test_nor_are_those_that_an_edit_spoils_after_a_resume(ranks, tmp_path):
+    def spoil(name, value):
+        def disturb(step, opt):
+            opt.params[name][-1] = value
+
+        return error_of(train, tmp_path, 4, disturb)
+
+    ranks(2, train, tmp_path, 2)
+    for name, value in [("w", np.inf), ("mask", np.nan)]:
+        assert f"{name!r} has become infinite or NaN" in ranks(2, spoil, name, value)[0]
+    assert list(checkpoints_in(tmp_path)) == [2]
+
+
 def test_verify_reports_weights_that_are_not_finite(ranks, tmp_path):
     def save():
         params = {"w": np.array([1, np.nan], DTYPES["bfloat16"]), "f": np.array(np.nan)}
