@@ -113,7 +113,7 @@ def parse_cluster(content: bytes) -> Cluster:
     if len(content) > MOST_BYTES:
         raise HpcshardError(f'it is over {MOST_BYTES // 10**6} MB. Use "network", not "links"')
     if is_too_dense(content):
-        raise HpcshardError("it has too many values for its size to describe a cluster")
+        raise HpcshardError("it is not JSON of a cluster: it has too many values for its size")
     try:  # Unlike msgspec's parser, this one reads UTF-16 and shows repeated keys.
         document = json.loads(content, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
