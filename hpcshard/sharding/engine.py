@@ -170,7 +170,7 @@ class Engine:
         self.on_discard: list[Callable[[], None]] = []
         """Each drops the gradients that a framework still has of a step that is given up."""
         self.save_checks: list[Callable[[], None]] = [
-            functools.partial(require_equal_replicas, layout, flat, comms)
+            functools.partial(require_equal_replicas, flat, comms)
         ]
         """Each is collective, and raises on all ranks if the state is not fit to be saved."""
 

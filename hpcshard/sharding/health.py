@@ -14,7 +14,7 @@ from hpcshard.sharding.layout import Bucket, Layout, owned_segments
 from hpcshard.sharding.params import FlatParams
 
 
-def require_equal_replicas(layout: Layout, params: FlatParams, comms: ProcessGroups) -> None:
+def require_equal_replicas(params: FlatParams, comms: ProcessGroups) -> None:
     """Raise on all ranks if a replica's weights differ from most others'. Collective."""
     replicas, world = comms.replicas, comms.world
     if replicas.size == 1:
@@ -28,7 +28,7 @@ def require_equal_replicas(layout: Layout, params: FlatParams, comms: ProcessGro
     if differs:  # Only now is each tensor hashed, to name it. Padding may differ harmlessly.
         kinds = [row.tobytes() for row in rows]
         usual = kinds.index(Counter(kinds).most_common(1)[0][0])
-        mine = {t.tie or t.name: params.hash_of(t) for t in layout.tensors if t.stored}
+        mine = params.hashes()
         here = f"rank {world.job_rank} on {os.uname().nodename}"
         there, theirs = replicas.broadcast((here, mine), usual)
         if name := next((name for name in mine if mine[name] != theirs[name]), None):

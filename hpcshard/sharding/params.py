@@ -131,9 +131,13 @@ class FlatParams:
         pieces = (self.device.download(flat[at : at + _DIGEST_PIECE]) for at in starts)
         return tensor_digest(tensor.dtype, tensor.shape, pieces)
 
+    def hashes(self) -> dict[str, str]:
+        """Of this rank's copy of each weight that the stage holds."""
+        return {t.tie or t.name: self.hash_of(t) for t in self._layout.tensors if t.stored}
+
     def digest(self) -> str:
         """Collective. Every rank hashes its own copy, so that copies which differ are caught."""
-        mine = {t.tie or t.name: self.hash_of(t) for t in self._layout.tensors if t.stored}
+        mine = self.hashes()
         digests: dict[str, str] = {}
         with self._comms.world.failing_together():
             stages = self._comms.pipeline.allgather(mine)

@@ -179,8 +179,9 @@ class WholeTensors:
         with self._clock.reduce:
             gradients = self._allocate(self._device.empty)  # Fresh, since a rule may keep one.
             self._to_owners(gradients)
-            load_masters()
-            self._to_owners({d: buffer for d, buffer in self._buffers.items() if is_half(d)})
+            if halves := {d: buffer for d, buffer in self._buffers.items() if is_half(d)}:
+                load_masters()
+                self._to_owners(halves)
         with self._clock.update, self._comms.world.failing_together():
             self._prepare(gradients, scale)
             self._step(self._views(gradients), counters, touched)

@@ -54,10 +54,10 @@ class SharedState:
     @contextlib.contextmanager
     def stepping(self) -> Iterator[None]:
         """A block in which only the optimizer's step changes anything."""
-        groups = [dict(group) for group in self._live().param_groups]
+        groups = [dict(group) for group in self.optimizer.param_groups]
         marks = {place: _marks(value) for place, value in self._opaque.items()}
         yield
-        for group, old in zip(self._live().param_groups, groups, strict=False):
+        for group, old in zip(self.optimizer.param_groups, groups, strict=False):
             for key, value in group.items():
                 # A rate that is a number stays with the schedulers, which may write it too.
                 is_rate = key == "lr" and not isinstance(value, Tensor)
@@ -108,7 +108,8 @@ class SharedState:
         for path in filter(_is_group, saved):
             self.stepped_keys.update(saved[path])
 
-    def _live(self) -> Optimizer:
+    @property
+    def optimizer(self) -> Optimizer:
         optimizer = self._optimizer()
         assert optimizer is not None
         return optimizer
@@ -145,14 +146,14 @@ class SharedState:
 
     def _tables(self) -> dict[str, Any]:
         """The dicts that may hold state, by their paths."""
-        optimizer = self._live()
+        optimizer = self.optimizer
         groups = {f"param_groups.{n}": group for n, group in enumerate(optimizer.param_groups)}
         objects = {path: vars(found) for path, found in self._objects().items()}
         return {"state": optimizer.state, **groups, **objects}
 
     def _objects(self) -> dict[str, object]:
         """The optimizer, and its helpers from its own package or from torch.optim."""
-        found: list[tuple[str, object]] = [("self", self._live())]
+        found: list[tuple[str, object]] = [("self", self.optimizer)]
         for path, owner in found:
             for key, value in vars(owner).items():
                 module = type(value).__module__
@@ -167,7 +168,7 @@ class SharedState:
         return dict(found)
 
     def _codec(self) -> StateCodec:
-        known = {"param_groups": self._live().param_groups, **self._tables(), **self._objects()}
+        known = {"param_groups": self.optimizer.param_groups, **self._tables(), **self._objects()}
         references = {**self._parameters, **{f"<{path}>": value for path, value in known.items()}}
         return StateCodec(next(iter(self._parameters.values())).device, references)
 

@@ -8,7 +8,6 @@ import contextlib
 import functools
 import math
 import random
-import weakref
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -48,7 +47,7 @@ class TorchWholeOptimizer:
     def __init__(
         self, optimizer: Optimizer, parameters: Mapping[str, nn.Parameter], *, per_tensor: bool
     ) -> None:
-        self._optimizer, self._class = weakref.ref(optimizer), type(optimizer)
+        self._class = type(optimizer)
         self._parameters = parameters
         self._device = next(iter(parameters.values())).device
         package = self._class.__module__.partition(".")[0]
@@ -69,9 +68,7 @@ class TorchWholeOptimizer:
 
     @property
     def optimizer(self) -> Optimizer:
-        optimizer = self._optimizer()
-        assert optimizer is not None
-        return optimizer
+        return self.shared.optimizer
 
     def rules(self) -> list[Delegated]:
         """Of its parameter groups, as they are now."""

@@ -117,6 +117,15 @@ def sharded_step(model, opt, step):
     return result
 
 
+def train_until(model, opt, steps, load=None, save=None):
+    if load:
+        hs.load(load, opt)
+    for step in range(opt.steps_taken, steps):
+        sharded_step(model, opt, step)
+    if save:
+        hs.save(save, opt)
+
+
 def assert_close(model, reference, tolerance=1e-9):
     pairs = zip(model.named_parameters(), reference.parameters(), strict=True)
     for (name, found), expected in pairs:

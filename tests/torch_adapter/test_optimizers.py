@@ -102,12 +102,7 @@ def serially(make, steps, kind=tm.Mlp, clip_norm=None):
 def trained(name, steps, dtype=torch.float64, load=None, save=None, kind=tm.Mlp, **options):
     make, per_tensor = makers()[name]
     model, opt = tm.sharded(kind, make, dtype, per_tensor=per_tensor, **options)
-    if load:
-        hs.load(load, opt)
-    for step in range(opt.steps_taken, steps):
-        tm.sharded_step(model, opt, step)
-    if save:
-        hs.save(save, opt)
+    tm.train_until(model, opt, steps, load, save)
     return model, opt
 
 

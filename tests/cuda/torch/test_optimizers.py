@@ -27,12 +27,7 @@ def optimizer_for(model, name):
 def trained(name, dtype, steps, load=None, save=None, **options):
     mesh, model = tg.exact_mesh(), tm.built(tm.Mlp, dtype).to(tg.DEVICE)
     opt = hs.torch.shard(model, optimizer_for(model, name), mesh, clip_norm=0.5, **options)
-    if load:
-        hs.load(load, opt)
-    for step in range(opt.steps_taken, steps):
-        tm.sharded_step(model, opt, step)
-    if save:
-        hs.save(save, opt)
+    tm.train_until(model, opt, steps, load, save)
     return model, opt
 
 
