@@ -73,6 +73,7 @@ def load_checkpoint(
     engine.discard_step()
     engine.all_gather_params()
     engine.finite.begin()
+    engine.mark_intact()
     _continue_history(index, engine)
     return index, decode(index.extra, arrays.__getitem__)
 

@@ -355,9 +355,11 @@ class Engine:
             wait()
 
     def restore(self, counters: Counters, history: ResumeHistory | None = None) -> None:
-        """A `history` comes only with a whole checkpoint."""
         self.counters, self.history = counters, history or self.history
-        self._is_torn &= history is None
+
+    def mark_intact(self) -> None:
+        """Note that a whole checkpoint has replaced all state, moments too."""
+        self._is_torn = False
 
     def all_gather_params(self) -> None:
         """Copy the owners' weights to every rank that holds them. Collective."""

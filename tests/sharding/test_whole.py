@@ -157,6 +157,9 @@ def test_a_faulty_rule_is_an_error_on_every_rank_and_changes_no_weight(
         assert message in error_of(problem.train, opt, mesh, 1)
         assert opt.digest() == before
         assert "in the middle of an update" in error_of(hs.save, tmp_path, opt)
+        # New weights leave the half-updated moments as they are.
+        hs.load_weights(problem.copies(opt.params), opt, step=0)
+        assert "in the middle of an update" in error_of(hs.save, tmp_path, opt)
 
     ranks(3, check)
 
