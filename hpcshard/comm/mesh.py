@@ -73,8 +73,9 @@ def assemble(comm: Intracomm | None, device: str | None) -> Members:
 class Mesh:
     """Splits a job's ranks into data x sharding x pipeline. Collective.
 
-    Sharding groups are kept within nodes where they fit. The attributes `data`, `sharding` and
-    `pipeline` are mpi4py communicators for your own messages.
+    Sharding groups are kept within nodes where they fit. The attributes `world`, `replicas`,
+    `data`, `sharding` and `pipeline` are mpi4py communicators for your own messages. `world` has
+    all ranks, and `replicas` this stage's.
 
     Args:
         data: How many sharding groups each stage has. If unset, 1 or the ranks that remain.
@@ -127,11 +128,13 @@ class Mesh:
         self.rank: int = members.group.rank
         self.size: int = members.group.size
         self.local_rank: int = members.local_rank
+        self.world: Intracomm = _primed(members.group.split(0, self.rank).comm)
         world = members.group.split(0, key)
         members.group.comm.Free()
         self._comms = comms = split_along_axes(
             world, grid, presum, members.node, members.device, choice
         )
+        self.replicas: Intracomm = _primed(comms.replicas.split(0, 0).comm)
         self.data: Intracomm = _primed(comms.data.split(0, 0).comm)
         self.sharding: Intracomm = _primed(comms.sharding.split(0, 0).comm)
         self.pipeline: Intracomm = _primed(comms.pipeline.split(0, 0).comm)

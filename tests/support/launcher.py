@@ -20,7 +20,7 @@ def environment(**extra):
     return {
         **os.environ,
         "PATH": os.pathsep.join([os.environ["PATH"], str(Path(sys.executable).parent)]),
-        "PYTHONPATH": str(ROOT / "tests"),
+        "PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), str(ROOT)]),
         "OMP_NUM_THREADS": "1",
         "OPENBLAS_NUM_THREADS": "1",
         "MPIR_CVAR_ENABLE_HEAVY_YIELD": "1",
