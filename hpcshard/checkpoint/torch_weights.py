@@ -2,7 +2,6 @@
 
 import pickle
 import re
-import sys
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 from hpcshard.core.checks import listed
 from hpcshard.core.dtypes import HostArray
 from hpcshard.core.errors import HpcshardError
-from hpcshard.core.values import dtype_named, host_copy, is_native
+from hpcshard.core.values import host_copy, is_tensor
 
 _WRAPPERS = ("state_dict", "model_state_dict", "model_state", "model", "module", "net")
 """The keys under which trainers put the weights, beside the optimizer's state and the like."""
@@ -21,8 +20,7 @@ _BY_HAND = "load it with torch.load, and pass its dict of weights to hpcshard.lo
 
 def weight_copy(name: str, value: Any) -> HostArray:
     """A contiguous host copy of a torch tensor, or of a NumPy or CuPy array."""
-    where = f"the weight {name!r}"
-    return host_copy(where, _as_array(where, value) if _is_tensor(value) else value)
+    return host_copy(f"the weight {name!r}", value)
 
 
 def tensors_in(path: Path) -> dict[str, Any]:
@@ -35,9 +33,9 @@ def tensors_in(path: Path) -> dict[str, Any]:
         content = content[keys[0]]
     if not isinstance(content, Mapping):
         raise HpcshardError(f"{path} holds a {type(content).__name__}, and not a dict of weights")
-    tensors = {k: value for k, value in content.items() if isinstance(k, str) and _is_tensor(value)}
+    tensors = {k: value for k, value in content.items() if isinstance(k, str) and is_tensor(value)}
     has_others = any(
-        isinstance(value, Mapping) and any(map(_is_tensor, value.values()))
+        isinstance(value, Mapping) and any(map(is_tensor, value.values()))
         for key, value in content.items()
         if not str(key).endswith("_extra_state")
     )
@@ -74,24 +72,3 @@ def _load(path: Path) -> object:
             f"torch's weights-only loader refuses {path}: {cause}. Only if you trust the file to "
             f"run code, {_BY_HAND}; torch.load will need weights_only=False"
         ) from error
-
-
-def _is_tensor(value: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
-
-
-def _as_array(where: str, tensor: Any) -> Any:
-    import torch
-
-    if hasattr(tensor, "full_tensor"):  # Gathering it is collective, and only one rank is here.
-        raise HpcshardError(f"{where} is a DTensor. Pass its full_tensor(), made on every rank")
-    name = str(tensor.dtype).removeprefix("torch.")
-    dtype = dtype_named(name)
-    try:
-        if dtype is None or is_native(name):
-            return tensor.numpy(force=True)
-        bits = tensor.detach().view(torch.int16 if dtype.itemsize == 2 else torch.uint8)
-        return bits.numpy(force=True).view(dtype)
-    except (RuntimeError, TypeError) as error:  # Meta, sparse and quantized tensors, say.
-        raise HpcshardError(f"{where} must be a dense tensor that has its data: {error}") from None

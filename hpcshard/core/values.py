@@ -1,16 +1,21 @@
 """What a checkpoint can hold: arrays of certain dtypes, and JSON values with arrays among them.
 
-What JSON cannot express becomes an object with one key that starts with "$".
+What JSON cannot express becomes an object with one key that starts with "$". Torch is imported only
+to give back a tensor that was saved.
 """
 
 import functools
+import json
 import math
 import re
+import sys
 from collections.abc import Callable, Mapping
-from typing import Any
+from importlib.util import find_spec
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
+import xxhash
 
 from hpcshard.core.dtypes import HostArray
 from hpcshard.core.errors import HpcshardError
@@ -21,6 +26,7 @@ _TEXT_AND_TIME = re.compile(r"[US][1-9][0-9]{0,5}|(datetime|timedelta)64(\[[A-Za
 
 _MAX_DEPTH = 64
 _MAX_INT_BITS = 8192  # Python refuses to print much longer integers.
+_ENTRY_BYTES = 256  # More than the index takes to describe an array.
 MAX_DIMENSIONS = 32
 
 VALUE = "$value"
@@ -66,15 +72,52 @@ def bytes_of(array: HostArray) -> memoryview:
     return array.reshape(-1).view(np.uint8).data
 
 
+def is_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def _array_of(where: str, tensor: Any) -> Any:
+    import torch
+
+    if hasattr(tensor, "full_tensor"):  # Gathering it is collective, and only one rank is here.
+        raise HpcshardError(f"{where} is a DTensor. Pass its full_tensor(), made on every rank")
+    name = str(tensor.dtype).removeprefix("torch.")
+    dtype = dtype_named(name)
+    try:
+        if dtype is None or is_native(name):
+            return tensor.numpy(force=True)
+        bits = tensor.detach().view(torch.int16 if dtype.itemsize == 2 else torch.uint8)
+        return bits.numpy(force=True).view(dtype)
+    except (RuntimeError, TypeError) as error:  # Meta, sparse and quantized tensors, say.
+        raise HpcshardError(f"{where} must be a dense tensor that has its data: {error}") from None
+
+
+def _tensor_of(array: HostArray, on_gpu: bool) -> Any:
+    """An array where there is no torch, and a tensor on the CPU where there is no GPU."""
+    if find_spec("torch") is None:
+        return array
+    import torch
+
+    if is_native(array.dtype.name):
+        tensor = torch.from_numpy(array)
+    else:
+        tensor = torch.from_numpy(array.view(f"i{array.itemsize}"))
+        tensor = tensor.view(getattr(torch, array.dtype.name))
+    return tensor.cuda() if on_gpu and torch.cuda.is_available() else tensor
+
+
 def host_copy(where: str, value: Any) -> HostArray:
-    """A contiguous copy of a NumPy or CuPy array, in this machine's byte order."""
-    if hasattr(value, "__cuda_array_interface__") and hasattr(value, "get"):
+    """A contiguous copy of a NumPy or CuPy array, or a tensor, in this machine's byte order."""
+    if is_tensor(value):
+        value = _array_of(where, value)
+    elif hasattr(value, "__cuda_array_interface__") and hasattr(value, "get"):
         value = value.get()
     is_plain = isinstance(value, np.ndarray | np.generic) and not np.ma.isMaskedArray(value)
     if not is_plain:
         raise HpcshardError(
             f"{where} is a {type(value).__name__}, which a checkpoint cannot hold. Convert it to "
-            "None, a bool, number, str, list, tuple, dict or NumPy array"
+            "None, a bool, number, str, list, tuple, dict, array or tensor"
         )
     name = name_of(value.dtype)
     if name is None or value.ndim > MAX_DIMENSIONS:
@@ -105,31 +148,47 @@ def encode(where: str, value: Any, keep: Callable[[HostArray], str], depth: int 
         return {"$tuple": items} if isinstance(value, tuple) else items
     if isinstance(value, Mapping):
         for key in value:
-            if not isinstance(key, str):
-                raise HpcshardError(f"{where} has the key {key!r}, but JSON keys must be strings")
+            if not isinstance(key, str) and type(key) is not int:
+                raise HpcshardError(f"{where} has the key {key!r}. Use strings or integers")
         fields = {k: encode(f"{where}[{k!r}]", v, keep, depth + 1) for k, v in value.items()}
+        if not all(isinstance(key, str) for key in fields):
+            return {"$pairs": [[encode(where, key, keep), item] for key, item in fields.items()]}
         return {"$dict": fields} if _tag(fields) else fields
+    if kind is bytes:
+        return {"$bytes": keep(np.frombuffer(value, np.uint8))}
+    if is_tensor(value):
+        return {"$gpu_tensor" if value.is_cuda else "$tensor": keep(host_copy(where, value))}
     return {"$scalar" if isinstance(value, np.generic) else "$array": keep(host_copy(where, value))}
 
 
-def decode(value: Any, fetch: Callable[[str], HostArray]) -> Any:
-    """The inverse of `encode`. Raises ValueError for what that cannot have made."""
+def decode(value: Any, fetch: Callable[[str], HostArray], *, tensors: bool = True) -> Any:
+    """The inverse of `encode`. Raises ValueError for what that cannot have made.
+
+    Without `tensors`, each tensor stays what `fetch` gives.
+    """
+    inner = functools.partial(decode, fetch=fetch, tensors=tensors)
     if isinstance(value, list):
-        return [decode(item, fetch) for item in value]
+        return list(map(inner, value))
     if not isinstance(value, dict):
         return value
     tag = _tag(value)
     match tag, value[tag] if tag else value:
         case None | "$dict", dict(fields):
-            return {key: decode(item, fetch) for key, item in fields.items()}
+            return {key: inner(item) for key, item in fields.items()}
+        case "$pairs", list(pairs) if all(map(_is_pair, pairs)):
+            return {key: inner(item) for key, item in pairs}
         case "$tuple", list(items):
-            return tuple(decode(items, fetch))
+            return tuple(inner(items))
         case "$float", str(text):
             return float(text)
         case "$array", str(key):
             return fetch(key)
         case "$scalar", str(key):
             return fetch(key)[()]
+        case "$bytes", str(key):
+            return fetch(key).tobytes()
+        case "$tensor" | "$gpu_tensor", str(key):
+            return _tensor_of(fetch(key), tag == "$gpu_tensor") if tensors else fetch(key)
     raise ValueError(f"{tag!r} is malformed or unknown")
 
 
@@ -141,8 +200,41 @@ def array_keys(value: Any) -> list[str]:
         keys.append(key)
         return np.empty(())
 
-    decode(value, note)
+    decode(value, note, tensors=False)
     return keys
+
+
+def copied(where: str, value: Any) -> Any:
+    """What a checkpoint would give back."""
+    arrays: list[HostArray] = []
+
+    def keep(array: HostArray) -> str:
+        arrays.append(array)
+        return str(len(arrays) - 1)
+
+    return decode(encode(where, value, keep), lambda key: arrays[int(key)])
+
+
+class Fingerprint(NamedTuple):
+    """Equal for equal values."""
+
+    hash: str
+    index_bytes: int
+    """The most that the value takes in a checkpoint's index."""
+    array_bytes: int
+
+
+def fingerprint(where: str, value: Any) -> Fingerprint:
+    """Raises if a checkpoint cannot hold `value`."""
+    sizes = []
+
+    def describe(array: HostArray) -> str:
+        sizes.append(array.nbytes)
+        contents = xxhash.xxh3_128_hexdigest(bytes_of(array))
+        return f"{array.dtype} {array.shape} {contents}".ljust(_ENTRY_BYTES)
+
+    text = json.dumps(encode(where, value, describe)).encode()
+    return Fingerprint(xxhash.xxh3_128_hexdigest(text), len(text), sum(sizes))
 
 
 def with_arrays(value: Any, change: Callable[[HostArray], Any]) -> Any:
@@ -152,6 +244,10 @@ def with_arrays(value: Any, change: Callable[[HostArray], Any]) -> Any:
     if isinstance(value, list | tuple):
         return type(value)(with_arrays(item, change) for item in value)
     return change(value) if isinstance(value, np.ndarray) else value
+
+
+def _is_pair(item: Any) -> bool:
+    return isinstance(item, list) and len(item) == 2 and type(item[0]) in (str, int)
 
 
 def _tag(fields: dict[str, Any]) -> str | None:

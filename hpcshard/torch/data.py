@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
+from torch.utils.data import Dataset, IterableDataset, default_collate
 
 from hpcshard.core.checks import listed
 from hpcshard.core.errors import HpcshardError, log
@@ -53,15 +53,8 @@ class Loader:
     ) -> None:
         _check(dataset, sampler, options)
         self._sampler, self._order = sampler, _Order(sampler)
-        self._loader = DataLoader(
-            _Microbatches(dataset, collate_fn or default_collate),
-            batch_size=None,
-            sampler=self._order,
-            collate_fn=_unchanged,
-            generator=torch.Generator(),  # Or each start would draw from the global one.
-            worker_init_fn=workers.WorkerInit(options.pop("worker_init_fn", None)),
-            **options,
-        )
+        microbatches = _Microbatches(dataset, collate_fn or default_collate)
+        self._loader = workers.loader_of(microbatches, sampler=self._order, **options)
         self._batches: Iterator[Any] = iter(())
         self._next: tuple[int, int] | None = None
         """The step, and the place among this rank's microbatches, that `_batches` stands at."""
@@ -101,15 +94,14 @@ class _Microbatches(Dataset[Any]):
         self._samples, self._collate = samples, collate
 
     def __getitem__(self, microbatch: Microbatch) -> Any:
-        indices = microbatch.indices.tolist()
-        fetch_all = getattr(self._samples, "__getitems__", None)
-        with _all_seeded(_DATA_STREAM, microbatch):
-            samples = fetch_all(indices) if fetch_all else [self._samples[i] for i in indices]
-            return self._collate(samples)
+        with seeded_for_loading(microbatch):
+            return self._collate(fetched(self._samples, microbatch.indices.tolist()))
 
 
-def _unchanged(batch: Any) -> Any:
-    return batch
+def fetched(dataset: Any, indices: list[Any]) -> Any:
+    """A map-style data set's samples, as a DataLoader gets them."""
+    fetch_all = getattr(dataset, "__getitems__", None)
+    return fetch_all(indices) if fetch_all else [dataset[index] for index in indices]
 
 
 def _check(dataset: Any, sampler: Sampler, options: dict[str, Any]) -> None:
@@ -140,13 +132,20 @@ def seeded(microbatch: Microbatch) -> contextlib.AbstractContextManager[None]:
     """
     if not isinstance(microbatch, Microbatch):
         raise HpcshardError(f"seeded needs one item of sampler.at(step), not {microbatch!r}")
-    return _all_seeded(_MODEL_STREAM, microbatch)
+    # The keys are longer than those of `microbatch.rng` and of a pipeline's layers.
+    return all_seeded(stream_of(microbatch, 0, _MODEL_STREAM))
+
+
+def seeded_for_loading(
+    microbatch: Microbatch, *key: int
+) -> contextlib.AbstractContextManager[None]:
+    """As `seeded`, with other draws: those of a data set."""
+    return all_seeded(stream_of(microbatch, 0, _DATA_STREAM, *key))
 
 
 @contextlib.contextmanager
-def _all_seeded(purpose: int, microbatch: Microbatch) -> Iterator[None]:
-    # The key is longer than those of `microbatch.rng` and of a pipeline's layers.
-    rng = stream_of(microbatch, 0, purpose)
+def all_seeded(rng: np.random.Generator) -> Iterator[None]:
+    """A block in which the global generators of torch, NumPy and `random` are seeded from `rng`."""
     numpy_state, python_state = np.random.get_state(), random.getstate()
     try:
         np.random.seed(rng.integers(1 << 32, size=2))

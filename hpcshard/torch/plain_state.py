@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 import torch
-import xxhash
 from torch import Tensor
 
-from hpcshard.core.dtypes import DTYPES, HostArray
+from hpcshard.core import values
+from hpcshard.core.dtypes import DTYPES
 from hpcshard.core.errors import HpcshardError
-from hpcshard.core.values import VALUE, bytes_of, encode, with_arrays
+from hpcshard.core.values import VALUE, with_arrays
 from hpcshard.torch.arrays import as_array, as_tensor
 
 _COUNTERS = ("step", "mu_product")  # Torch keeps these on the CPU.
@@ -180,11 +180,7 @@ def widened(plain: Any) -> Any:
 
 def fingerprint(plain: Any) -> str:
     """Equal for equal values."""
-
-    def hashed(array: HostArray) -> str:
-        return f"{array.dtype}{array.shape}{xxhash.xxh3_128_hexdigest(bytes_of(array))}"
-
-    return repr(encode("the optimizer's state", plain, hashed))
+    return values.fingerprint("the optimizer's state", plain).hash
 
 
 def _hinted(kind: str, value: Any, **hints: Any) -> dict[str, Any]:

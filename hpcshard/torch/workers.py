@@ -17,6 +17,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 from weakref import WeakSet
 
+import torch
 from torch.utils.data import DataLoader
 
 from hpcshard.comm.signals import stop_numbers
@@ -24,7 +25,7 @@ from hpcshard.comm.signals import stop_numbers
 _LOOK_SECONDS = 1.0
 
 
-class WorkerInit:
+class _WorkerInit:
     """A `worker_init_fn` that calls the user's, after letting the rank end the worker."""
 
     def __init__(self, then: Callable[[int], None] | None) -> None:
@@ -46,8 +47,23 @@ def _end_with(rank: int) -> None:
     os._exit(0)
 
 
+def loader_of(dataset: Any, **options: Any) -> DataLoader[Any]:
+    """A DataLoader for `start`. Unless `options` say otherwise, it yields items as they are."""
+    defaults: dict[str, Any] = {
+        "batch_size": None,
+        "collate_fn": _unchanged,
+        "generator": torch.Generator(),  # Or each start would draw from the global one.
+    }
+    init = _WorkerInit(options.pop("worker_init_fn", None))
+    return DataLoader(dataset, **defaults | options, worker_init_fn=init)
+
+
+def _unchanged(item: Any) -> Any:
+    return item
+
+
 def start(loader: DataLoader[Any]) -> Iterator[Any]:
-    """`iter(loader)`, whose `worker_init_fn` must be a WorkerInit."""
+    """`iter(loader)`, for one that `loader_of` made."""
     if not loader.num_workers:
         return iter(loader)
     method = (loader.multiprocessing_context or multiprocessing).get_start_method()

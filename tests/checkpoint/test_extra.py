@@ -16,11 +16,13 @@ from hpcshard.core.values import decode, encode
 from support import problem
 from support.checkpoints import error_of, same_bits, saved, tree_of
 
-KEYS = st.sampled_from(["$array", "$dict", "$tuple", "$float", "$", "", "a", 'é\n"'])
+KEYS = st.sampled_from(["$array", "$dict", "$tuple", "$float", "$pairs", "$", "", "a", 'é\n"'])
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | KEYS,
     lambda inner: (
-        st.lists(inner, max_size=3) | st.tuples(inner) | st.dictionaries(KEYS, inner, max_size=2)
+        st.lists(inner, max_size=3)
+        | st.tuples(inner)
+        | st.dictionaries(KEYS | st.integers(), inner, max_size=2)
     ),
     max_leaves=8,
 )
@@ -49,6 +51,7 @@ def test_arrays_and_generators_states_reach_every_rank(ranks, tmp_path):
         "numpy": np.random.default_rng(1).bit_generator.state,
         "python": random.Random(1).getstate(),
         "best": math.inf,
+        7: {0: b"\0\xff", "0": b""},
         "lone surrogate \ud800": collections.OrderedDict(a=[None]),
     }
     extra = {"nested": [arrays], "plain": plain, "swapped": np.arange(3, dtype=">i4")}
@@ -71,9 +74,9 @@ def cycle():
     ("value", "message"),
     [
         ({1, 2}, r"extra\['a'\]\[0\] is a set"),
-        (b"bytes", "is a bytes"),
+        (bytearray(1), "is a bytearray"),
         (print, "is a builtin_function"),
-        ({1: 2}, "has the key 1, but JSON keys must be strings"),
+        ({1.5: 2}, "has the key 1.5. Use strings or integers"),
         (np.array([None]), "dtype object"),
         (np.zeros(1, "i4,f4"), "array of dtype"),
         (np.ma.masked_array([1], [True]), "is a MaskedArray"),
