@@ -13,12 +13,23 @@ from itertools import count
 from pathlib import Path
 
 from hpcshard.checkpoint.files import DamageError, explained, make_folder, names_in, sync_folder
-from hpcshard.checkpoint.index import INDEX_NAME, PART_NAME, SUFFIX, Index, file_name, read_index
+from hpcshard.checkpoint.index import (
+    INDEX_NAME,
+    OPTIMIZER_NAME,
+    PART_NAME,
+    SUFFIX,
+    Index,
+    file_name,
+    optimizer_folder,
+    optimizers_in,
+    read_index,
+)
 from hpcshard.checkpoint.lease import claims_in
 from hpcshard.core.errors import HpcshardError
 
 _OWN_FILE = re.compile(
     rf"(hpcshard-index{SUFFIX}\.json|{PART_NAME}-[0-9]{{5,}}{SUFFIX}\.h5)(\.partial)?"
+    rf"|{optimizer_folder(OPTIMIZER_NAME, SUFFIX)}"
 )
 STEP_NAME = r"step-([0-9]{8}|[1-9][0-9]{8,17})"
 _STEP_LINE = re.compile(rf"/{STEP_NAME}(?=/)")
@@ -31,12 +42,14 @@ class Destination:
     """Where a save writes, and the one rename that commits it.
 
     A new checkpoint is written to a hidden folder, which is renamed. In a folder that exists, the
-    files get a suffix, and the index is renamed: no portable call swaps two folders.
+    files get a suffix, and the index is renamed: no portable call swaps two folders. A further
+    optimizer's checkpoint lies `within` the folder of another, whose rename commits both.
     """
 
     path: Path
     id: str
     in_place: bool
+    within: Path | None = None
 
     @classmethod
     def prepare(cls, path: Path, *, is_clean: bool = False) -> "Destination":
@@ -54,12 +67,21 @@ class Destination:
                 remove_strays(path)
         return destination
 
+    def for_optimizer(self, name: str) -> "Destination":
+        path = self.path / optimizer_folder(name, self.suffix)
+        inner = Destination(path, secrets.token_hex(16), False, self.folder)
+        with explained("save to", path):
+            inner.folder.mkdir()
+        return inner
+
     @property
     def suffix(self) -> str:
         return f".{self.id[:8]}" if self.in_place else ""
 
     @property
     def folder(self) -> Path:
+        if self.within:
+            return self.within / self.path.name
         return self.path if self.in_place else _hidden(self.path, "saving", self.id[:8])
 
     @property
@@ -87,7 +109,7 @@ class Destination:
                 sync_folder(self.path)
                 with contextlib.suppress(OSError, HpcshardError):
                     remove_strays(self.path)
-            else:
+            elif not self.within:
                 self.folder.rename(self.path)
                 sync_folder(self.path.parent)
 
@@ -196,7 +218,9 @@ def remove_strays(checkpoint: Path) -> None:
     names = set(names_in(checkpoint))
     _remove_files(checkpoint, lambda name: bool(_PENDING_INDEX.fullmatch(name)))
     with contextlib.suppress(DamageError):
-        needed = {INDEX_NAME, *_files_of(read_index(checkpoint))}
+        index = read_index(checkpoint)
+        inner = (path.name for path in optimizers_in(checkpoint, index).values())
+        needed = {INDEX_NAME, *_files_of(index), *inner}
         if needed <= names:
             _remove_files(checkpoint, (names - needed).__contains__)
 
@@ -235,5 +259,10 @@ def _remove(folder: Path) -> None:
 
 def _remove_files(folder: Path, condition: Callable[[str], bool]) -> None:
     for name in names_in(folder):
-        if is_own_name(name) and condition(name):
-            (folder / name).unlink(missing_ok=True)
+        if not (is_own_name(name) and condition(name)):
+            continue
+        path = folder / name
+        if name.startswith(optimizer_folder("", "")) and not path.is_symlink():
+            _remove(path)
+        else:
+            path.unlink(missing_ok=True)

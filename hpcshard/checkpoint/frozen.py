@@ -46,7 +46,7 @@ class FrozenFiles:
         entries = {name: index.parameters[name] for name in index.frozen}
         parts = {entry.part: index.parts[entry.part] for entry in entries.values()}
         parts = {name: replace(part, id=part.id or index.id) for name, part in parts.items()}
-        bare = replace(index, buffers={}, arrays={}, state={}, extra=None, attachments=())
+        bare = replace(index, buffers={}, arrays={}, state={}, extra=None, run=None, attachments=())
         self._latest = folder, replace(bare, parts=parts, parameters=entries)
 
     def link(

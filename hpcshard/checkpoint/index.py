@@ -30,6 +30,7 @@ FORMAT = 2
 INDEX_NAME = "hpcshard-index.json"
 PART_NAME = r"(stage|frozen|state|arrays)[0-9]{1,9}"
 SUFFIX = r"(\.[0-9a-f]{8})?"
+OPTIMIZER_NAME = r"[A-Za-z0-9_]{1,64}"
 
 WEIGHT = "weight"
 """The slot that every store has."""
@@ -168,8 +169,12 @@ class Index(Struct, frozen=True, kw_only=True):
     ties: dict[str, str]
     buffers: dict[str, Entry]
     arrays: dict[str, Entry]
-    """Those that `state`, `extra` and `attachments` refer to."""
+    """Those that `state`, `extra`, `run` and `attachments` refer to."""
+    optimizers: tuple[Annotated[str, Meta(pattern=rf"^{OPTIMIZER_NAME}\Z")], ...] = ()
+    """Further ones that a run tracks. Each has a checkpoint of its own inside this one."""
     extra: Any = None
+    run: Any = None
+    """What a Run keeps for itself, such as the state of tracked objects."""
     attachments: tuple[dict[str, Any], ...]
     """For each pipeline stage."""
 
@@ -194,6 +199,15 @@ def first_blocks(widths: tuple[int, ...], dtype: str, block: int) -> list[int]:
 
 def file_name(part: str, number: int, suffix: str) -> str:
     return f"{part}-{number:05d}{suffix}.h5"
+
+
+def optimizer_folder(name: str, suffix: str) -> str:
+    return f"hpcshard-optimizer-{name}{suffix}"
+
+
+def optimizers_in(checkpoint: Path, index: Index) -> dict[str, Path]:
+    """The checkpoints of its further optimizers."""
+    return {name: checkpoint / optimizer_folder(name, index.suffix) for name in index.optimizers}
 
 
 def file_key(checkpoint_id: str, part: str, number: int) -> int:

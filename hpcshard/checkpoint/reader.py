@@ -25,6 +25,7 @@ from hpcshard.checkpoint.index import (
     file_key,
     file_name,
     gaps,
+    optimizers_in,
     read_index,
 )
 from hpcshard.checkpoint.plan import Span, spans_of
@@ -188,7 +189,8 @@ def problems_of(folder: Path) -> list[str]:
                 problems.append(str(error))
         if not problems and (names := [n for n in index.updates if _is_spoiled(reader, n)]):
             problems.append(f"{folder} has weights that are infinite or NaN, in {listed(names)}")
-    return problems
+    inner = (path for path in optimizers_in(folder, index).values() if not path.is_symlink())
+    return problems + [problem for path in inner for problem in problems_of(path)]
 
 
 def _is_spoiled(reader: Reader, name: str) -> bool:

@@ -11,12 +11,14 @@ from typing import Any
 
 from hpcshard.checkpoint import folders
 from hpcshard.checkpoint.files import DamageError, UnreadableError, explained, make_folder
-from hpcshard.checkpoint.index import Index
+from hpcshard.checkpoint.index import Index, optimizers_in, read_index
 from hpcshard.checkpoint.lease import NO_JOB, BatchJob, RunLease, require_shared
-from hpcshard.checkpoint.loading import load_checkpoint, on_first_rank
+from hpcshard.checkpoint.loading import _shared_arrays, load_checkpoint, on_first_rank
+from hpcshard.checkpoint.reader import Reader
 from hpcshard.checkpoint.saving import Save, Saver
 from hpcshard.comm.consensus import Group
 from hpcshard.core.errors import HpcshardError, log
+from hpcshard.core.values import array_keys, decode
 from hpcshard.sharding.engine import Engine
 
 SAVED_NAME = "hpcshard-has-saved"
@@ -48,7 +50,12 @@ class RunFolder:
         self._world = engine.comms.world
         self._lease: RunLease | None = None
         self._saver: Saver | None = None
+        self._others: dict[str, Saver] = {}
+        self._saved_optimizers: dict[str, Path] = {}
+        """The further optimizers' folders in the checkpoint resumed from, until they are loaded."""
+        self._run_state: dict[str, Any] = {}
         self._pending: BackgroundSave | None = None
+        self.resumed_step: int | None = None
         self.committed_step: int | None = None
         self._started_at, self._outages = 0.0, 0
         self.saved_step: int | None = None
@@ -70,13 +77,29 @@ class RunFolder:
             raise
         return extra
 
-    def save(self, extra: Mapping[str, Any], *, wait: bool = False) -> None:
+    def take_run_state(self) -> dict[str, Any]:
+        """The `run` of the checkpoint resumed from. It may be large, so it is not kept."""
+        state, self._run_state = self._run_state, {}
+        return state
+
+    def add_optimizer(self, name: str, engine: Engine) -> bool:
+        """Save a further one from now on. Returns whether it was restored."""
+        if saved := self._saved_optimizers.get(name):
+            load_checkpoint(saved, engine)
+            del self._saved_optimizers[name]
+        self._others[name] = Saver(engine, snapshots=self._asynchronous)
+        return saved is not None
+
+    def unclaimed_optimizers(self) -> list[str]:
+        return list(self._saved_optimizers)
+
+    def save(self, extra: Mapping[str, Any], run: object = None, *, wait: bool = False) -> None:
         """Waits for the save before it, so that saves never pile up, and for an outage."""
         self.finish_pending()
         while True:
             self.confirm_lease()
             try:
-                return self._save(extra, wait=wait)
+                return self._save(extra, run, wait=wait)
             except HpcshardError as error:
                 if not self._was_outage(error):
                     raise
@@ -125,6 +148,7 @@ class RunFolder:
 
     def abandon(self) -> None:
         pending, self._pending, self._saver = self._pending, None, None
+        self._others, self._saved_optimizers = {}, {}
         if pending:
             pending.give_up_after(_LAST_CHANCE_SECONDS)
         if self._lease:
@@ -149,9 +173,14 @@ class RunFolder:
 
     def _resume(self, checkpoints: list[Path]) -> dict[str, Any] | None:
         damaged: dict[Path, DamageError] = {}
+        self.resumed_step = None
         for path in checkpoints:
             try:
                 index, extra = load_checkpoint(path, self._engine, self._sampler)
+                run = read_run_state(path, index, self._engine)
+                inner = optimizers_in(path, index)
+                for folder in inner.values():  # Now, while an older checkpoint can stand in.
+                    self._verify(folder)
             except DamageError as error:
                 damaged[path] = error
                 if sum(isinstance(each, UnreadableError) for each in damaged.values()) > 1:
@@ -170,11 +199,19 @@ class RunFolder:
                     self._tidy_up(path, index, damaged)
             if not isinstance(extra, dict | None):
                 raise HpcshardError(f"the `extra` of {path} must be a dict for a run to resume")
-            self.saved_step = self.committed_step = index.step
+            self.saved_step = self.committed_step = self.resumed_step = index.step
+            self._saved_optimizers, self._run_state = inner, run or {}
             return extra or {}
         if damaged:  # They stay where they are, so that a relaunch stops here too.
             raise _nothing_good(self._path, list(map(str, damaged.values())))
         return None
+
+    def _verify(self, checkpoint: Path) -> None:
+        world = self._world
+        index = on_first_rank(world, lambda: read_index(checkpoint))
+        with world.failing_together(), contextlib.closing(Reader(checkpoint, index)) as reader:
+            for file in list(index.files())[world.rank :: world.size]:
+                reader.verify(*file)
 
     def _tidy_up(self, resumed: Path, index: Index, damaged: dict[Path, DamageError]) -> None:
         self._confirm_lease()
@@ -188,13 +225,20 @@ class RunFolder:
             with explained("clean", resumed):
                 folders.remove_strays(resumed)
 
-    def _save(self, extra: Mapping[str, Any], *, wait: bool) -> None:
+    def _save(self, extra: Mapping[str, Any], run: object, *, wait: bool) -> None:
         assert self._saver is not None, "the run folder is not open"
         self._started_at, step = time.monotonic(), self._engine.steps_taken
         self._outages = self._lease.outages if self._lease else 0
         in_background = self._asynchronous and not wait
         path = folders.step_folder(self._path, step)
-        save = self._saver.capture(path, extra, snapshot=in_background, is_clean=not self._outages)
+        save = self._saver.capture(
+            path,
+            extra,
+            snapshot=in_background,
+            is_clean=not self._outages,
+            run=run,
+            others=self._others,
+        )
         if in_background:
             self._pending = BackgroundSave(save, self._commit, self._world)
         else:
@@ -228,6 +272,13 @@ class RunFolder:
     def _confirm_lease(self) -> None:
         if self._lease:
             self._lease.confirm()
+
+
+def read_run_state(folder: Path, index: Index, engine: Engine) -> Any:
+    """A checkpoint's `run`, on every rank. Collective."""
+    with contextlib.closing(Reader(folder, index)) as reader:
+        arrays = _shared_arrays(reader, {k: index.arrays[k] for k in array_keys(index.run)}, engine)
+    return decode(index.run, arrays.__getitem__)
 
 
 def _note_saved(run: Path) -> None:
@@ -325,7 +376,7 @@ class BackgroundSave:
 
     def _all_have_written(self) -> bool:
         save, pause = self._save, _FIRST_LOOK_SECONDS
-        while save.index and save.destination.missing(save.index):
+        while not save.is_written():
             if self._decided.wait(pause):
                 break
             pause = min(2 * pause, _SLOWEST_LOOK_SECONDS)

@@ -125,9 +125,21 @@ class Save:
         self.destination, self.index = destination, index
         self._files, self._unverified = files, unverified
         self.cancelled = threading.Event()
+        self._inner: list[Save] = []
+
+    def include(self, inner: "Save") -> None:
+        """Write and commit a further optimizer's save with this one."""
+        inner.cancelled = self.cancelled
+        self._inner.append(inner)
+
+    def is_written(self) -> bool:
+        """On rank 0: whether all ranks' files are on disk."""
+        return not any(s.index and s.destination.missing(s.index) for s in (*self._inner, self))
 
     def write(self) -> None:
         to = self.destination
+        for inner in self._inner:
+            inner.write()
         if self._unverified:
             self._unverified.verify()
         if self.index:
@@ -140,6 +152,8 @@ class Save:
             write_file(path, file.template, file_key(to.id, file.part, file.number), slices)
 
     def commit(self, confirm: Callable[[], None] = lambda: None) -> None:
+        for inner in self._inner:
+            inner.commit()
         if self.index:
             self.destination.commit(self.index, confirm)
 
@@ -202,11 +216,37 @@ class Saver:
                 self._parameters |= entries
         self._environment = environment_of(engine) if comms.world.rank == 0 else {}
 
-    def capture(self, path: Path, extra: object, *, snapshot: bool, is_clean: bool = False) -> Save:
+    def capture(
+        self,
+        path: Path,
+        extra: object,
+        *,
+        snapshot: bool,
+        is_clean: bool = False,
+        run: object = None,
+        others: "Mapping[str, Saver] | None" = None,
+    ) -> Save:
         """A save of the present state. Without `snapshot`, that must stay until it is written.
 
-        `is_clean` is as in `Destination.prepare`.
+        `is_clean` is as in `Destination.prepare`. `others` are those of further optimizers.
         """
+        prepare = functools.partial(Destination.prepare, path, is_clean=is_clean)
+        save = self._capture(prepare, {"extra": extra, "run": run}, snapshot)
+        try:
+            for name, other in (others or {}).items():
+                prepare = functools.partial(save.destination.for_optimizer, name)
+                save.include(other._capture(prepare, {}, snapshot))
+        except HpcshardError:
+            save.discard()
+            raise
+        if save.index and others:
+            save.index = msgspec.structs.replace(save.index, optimizers=tuple(others))
+        return save
+
+    def _capture(
+        self, prepare: Callable[[], Destination], values: Mapping[str, object], snapshot: bool
+    ) -> Save:
+        """Rank 0's `values` go into the index, under their keys."""
         engine, world = self._engine, self._engine.comms.world
         engine.wait_for_weights()
         for check in engine.save_checks:
@@ -214,10 +254,10 @@ class Saver:
         with world.failing_together():
             engine.require_intact()
             files = self._sliced_files(self._snapshot if snapshot else None, frozen=False)
-            report, encoded = self._report(extra, files)
+            report, encoded = self._report(values, files)
         reports = world.gather(report)
         with world.failing_together():
-            destination = Destination.prepare(path, is_clean=is_clean) if world.rank == 0 else None
+            destination = prepare() if world.rank == 0 else None
         to = world.broadcast(destination)
         index = self._index(to, reports, encoded) if world.rank == 0 else None
         if not any(tensor.frozen for tensor in engine.model.parameters.values()):
@@ -265,8 +305,8 @@ class Saver:
         part, template = self._parts[frozen]
         return [_File(part, self._engine.slice_index, template, slices)]
 
-    def _report(self, extra: object, files: list[_File]) -> tuple[_Report, Any]:
-        """With the encoded `extra`. The arrays that this rank has whole join `files`."""
+    def _report(self, values: Mapping[str, object], files: list[_File]) -> tuple[_Report, Any]:
+        """With the encoded `values`. The arrays that this rank has whole join `files`."""
         engine, comms, whole = self._engine, self._engine.comms, self._engine.whole
         report = _Report(frozen=frozen_hashes(engine))
         arrays, state = _Arrays(f"arrays{comms.pipeline.rank}"), _Arrays(f"state{comms.world.rank}")
@@ -277,7 +317,8 @@ class Saver:
                 report.state[name] = encode(f"the optimizer's state of {name!r}", slots, state.keep)
         dumps = {name: attachment.dump() for name, attachment in engine.stateful.items()}
         buffers = {name: buffer.dump() for name, buffer in engine.buffers.items()}
-        encoded = encode("extra", extra, arrays.keep) if comms.world.rank == 0 else None
+        own = values if comms.world.rank == 0 else {}
+        encoded = {key: encode(key, value, arrays.keep) for key, value in own.items()}
         if comms.replicas.rank == 0:
             report.attachments = {n: encode(n, v, arrays.keep) for n, v in dumps.items()}
             for name, value in buffers.items():
@@ -292,7 +333,7 @@ class Saver:
         files += whole_files
         return report, encoded
 
-    def _index(self, destination: Destination, reports: list[_Report], extra: Any) -> Index:
+    def _index(self, destination: Destination, reports: list[_Report], values: Any) -> Index:
         engine, counters = self._engine, self._engine.counters
         scale = DynamicScale(counters.loss_scale, counters.good_steps)
         merged: dict[str, Any] = {
@@ -310,9 +351,9 @@ class Saver:
             environment=self._environment,
             history=tuple(Resize(*entry) for entry in engine.history.meshes),
             parameters=self._parameters,
-            extra=extra,
             attachments=tuple(r.attachments for r in reports[:: engine.layout.replicas]),
             **merged,
+            **values,
         )
 
 

@@ -17,7 +17,7 @@ from hpcshard.core.errors import HpcshardError, log
 from hpcshard.core.microbatch import Microbatch, stream_of
 from hpcshard.device.binding import current_gpu
 from hpcshard.torch import workers
-from hpcshard.training.sampler import Sampler, settings_of
+from hpcshard.training.sampler import Sampler, dealer_of
 
 T = TypeVar("T")
 _MODEL_STREAM, _DATA_STREAM = range(2)
@@ -112,7 +112,7 @@ def _check(dataset: Any, sampler: Sampler, options: dict[str, Any]) -> None:
             f"a {type(dataset).__name__} cannot be read by index, so its samples cannot be dealt "
             "alike on every rank count. Pass a map-style data set"
         )
-    count = settings_of(sampler)["n"]
+    count = dealer_of(sampler).settings["n"]
     if hasattr(dataset, "__len__") and len(dataset) != count:
         raise HpcshardError(
             f"the data set has {len(dataset)} samples, but the sampler deals {count}. "

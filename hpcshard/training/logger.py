@@ -1,10 +1,11 @@
 """What a run tells of itself at each step: progress on standard error, metrics and the trace."""
 
 import contextlib
+import copy
 import os
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from datetime import timedelta
 from pathlib import Path
@@ -12,8 +13,8 @@ from typing import Any
 
 from hpcshard.core.errors import HpcshardError
 from hpcshard.sharding.engine import Engine
-from hpcshard.training.metrics import SPLIT, MetricsFile, as_json
-from hpcshard.training.sampler import Sampler, settings_of
+from hpcshard.training.metrics import BATCH, SPLIT, MetricsFile, as_json
+from hpcshard.training.sampler import Sampler, dealer_of
 from hpcshard.training.status import AXES, Launch, RunStatus
 from hpcshard.training.timing import TimeSplit
 from hpcshard.training.trace import Trace
@@ -40,10 +41,12 @@ class RunLogger:
         *,
         progress: bool,
         traced: range,
+        on_metrics: Callable[[dict[str, Any]], object] | None,
     ) -> None:
         step, clock, comms = engine.steps_taken, engine.clock, engine.comms
         self._engine, self._status, self._world = engine, status, comms.world
         self._speaks = progress and self._world.rank == 0
+        self._on_metrics, self._dealer = on_metrics, dealer_of(sampler) if sampler else None
         self._metrics: MetricsFile | None = None
         self._progress: _Bar | _Lines | None = None
         self._trace: Trace | None = None
@@ -66,7 +69,7 @@ class RunLogger:
                 nodes=len({info.host for info in self._split.ranks}),
                 mesh={axis: getattr(comms.grid, axis) for axis in AXES},
                 auto=None if comms.choice is None else dict(comms.choice),
-                batch=settings_of(sampler)["batch"] if sampler else None,
+                batch=self._dealer.settings["batch"] if self._dealer else None,
                 first_step=step,
                 began=now,
                 resume_seconds=round(resume_seconds, 3),
@@ -106,6 +109,8 @@ class RunLogger:
         values, self._logged = self._logged, {}
         if self._metrics and values:
             self._metrics.write(step, values)
+            if self._on_metrics:
+                self._on_metrics({"step": step, **copy.deepcopy(values)})
 
     def begin_step(self) -> None:
         self._begun_at = time.monotonic()
@@ -150,6 +155,12 @@ class RunLogger:
         shown = {"loss": result.loss, "grad_norm": result.grad_norm, "lr": result.lr}
         if self._progress:
             self._progress.show(result.step, shown | self._logged)
+        dealer = self._dealer
+        if (
+            dealer
+            and (size := dealer.batching.span(result.step - 1).size) != dealer.settings["batch"]
+        ):
+            shown[BATCH] = size
         return {name: as_json(name, value) for name, value in shown.items()} | {
             "skipped": result.skipped,
             "loss_scale": as_json("loss_scale", self._engine.counters.loss_scale),

@@ -17,6 +17,8 @@ from hpcshard.core.records import json_object
 
 FILE_NAME = "metrics.jsonl"
 SPLIT = "time_split"
+BATCH = "batch_samples"
+"""The key of a step's samples, where they are not those of its launch's record."""
 LONGEST_SECONDS = 1e9
 """A larger number is no duration."""
 _BLOCK_BYTES = 1 << 16

@@ -1,8 +1,9 @@
 """The training loop's frame: it resumes, counts steps, saves, logs and stops when told to."""
 
+import itertools
 import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from types import TracebackType
 from typing import Any
@@ -20,6 +21,7 @@ from hpcshard.core.records import STOPPED_EARLY
 from hpcshard.launch.schedulers import current_scheduler
 from hpcshard.sharding.engine import Trainable, engine_of
 from hpcshard.sharding.loss_scale import LossScale
+from hpcshard.training.batching import Batching
 from hpcshard.training.control import (
     CLOSES_RUN,
     IS_INTERRUPTED,
@@ -31,7 +33,7 @@ from hpcshard.training.control import (
     exchange_step,
 )
 from hpcshard.training.logger import RunLogger
-from hpcshard.training.sampler import Sampler, settings_of
+from hpcshard.training.sampler import Sampler, dealer_of
 from hpcshard.training.saves import RunSaver
 from hpcshard.training.status import Ending, RunStatus, wait_for_earlier_run
 from hpcshard.training.trace import traced_steps
@@ -63,6 +65,8 @@ class Run:
         max_skipped: Raise once so many steps in a row were skipped. None: never.
         progress: Show progress on standard error.
         trace: Record this rank's timeline for Perfetto: of every step, or of a range of steps.
+        on_metrics: Called on rank 0 with each step's metrics, as a dict, and with any that are
+            logged later. Each has its "step".
     """
 
     def __init__(
@@ -81,6 +85,7 @@ class Run:
         max_skipped: int | None = 20,
         progress: bool = True,
         trace: bool | range = False,
+        on_metrics: Callable[[dict[str, Any]], object] | None = None,
     ) -> None:
         self._opt, self._engine = opt, engine_of(opt)
         self._clock = self._engine.clock
@@ -90,8 +95,9 @@ class Run:
         saving = {"keep": keep, "keep_every": keep_every, "save_every": save_every}
         saving["max_skipped"] = self._max_skipped = max_skipped
         with self._world.failing_together():
-            if not isinstance(sampler, Sampler | None):
-                raise HpcshardError(f"sampler must be an hpcshard.Sampler, not {sampler!r}")
+            self._dealer = None if sampler is None else dealer_of(sampler)
+            if on_metrics is not None and not callable(on_metrics):
+                raise HpcshardError(f"on_metrics must be a function of a dict, not {on_metrics!r}")
             for name, value in saving.items():
                 if value is not None or name == "keep":
                     whole_number(name, value)
@@ -108,14 +114,14 @@ class Run:
             keep=keep,
             keep_every=keep_every,
             asynchronous=async_save and bool(save_every or save_minutes),
-            sampler=settings_of(sampler) if sampler else None,
+            sampler=self._dealer.settings if self._dealer else None,
             job=BatchJob(scheduler.name, scheduler.job_id, scheduler.restarts),
         )
         self._sampler, self._save_every, self._save_minutes = sampler, save_every, save_minutes
-        self._progress = progress
+        self._progress, self._on_metrics, self._must_save = progress, on_metrics, False
 
         self.extra: dict[str, Any] = {}
-        """JSON values and arrays that are saved and restored with the run. Rank 0's is saved."""
+        """JSON values, arrays and tensors that are saved with the run, as rank 0 has them."""
         self._resources: ExitStack | None = None
         self._begun: int | None = None
         """The step that the loop's body is taking."""
@@ -148,6 +154,7 @@ class Run:
                 resources,
                 progress=self._progress,
                 traced=self._traced,
+                on_metrics=self._on_metrics,
             )
             self._control = JobControl(world, status, self._signals, self._scheduler)
             threads.callback(self._control.close)
@@ -176,7 +183,8 @@ class Run:
                 self._save_changes()
             else:  # The script may catch it, and train on.
                 self._begun = None
-                self._engine.abandon_step()
+                for engine in (self._engine, *self._saver.tracker.engines.values()):
+                    engine.abandon_step()
 
     def steps(self, total: int) -> Iterator[int]:
         """Yield the steps from where the run stands. Each needs one `opt.step()`. Collective.
@@ -199,6 +207,38 @@ class Run:
             self._signals.is_holding = False
             raise
         return self._holding_ctrl_c(self._steps(total), self._loops)
+
+    def epochs(self, total: int) -> Iterator[tuple[int, Iterator[int]]]:
+        """Yield each epoch from where the run stands, with its remaining steps. Collective.
+
+        Code after an epoch's steps belongs to the last of them: no save comes in between, so it
+        runs once for each epoch, however the run is stopped.
+
+        Args:
+            total: The number of epochs that the run has finished, over all launches, at the end.
+        """
+        if self._sampler is None or self._dealer is None:
+            raise HpcshardError("run.epochs needs to know the data. Pass sampler= to Run")
+        steps, batching = self._sampler.steps_in(total), self._dealer.batching
+        if batching.largest > batching.n and "drop_last" not in self._dealer.settings:
+            raise HpcshardError(
+                f"a batch of {batching.largest} spans several epochs of {batching.n} samples. "
+                "Pass drop_last=False to the Sampler"
+            )
+        return self._epochs(self.steps(steps), batching)
+
+    def track(self, **objects: Any) -> None:
+        """Save these with the run from now on, and restore them at once if it resumed. Collective.
+
+        Args:
+            **objects: By lasting names: anything with `state_dict` and `load_state_dict`, such as
+                an EMA or a Loader, and further sharded optimizers on the run's mesh.
+        """
+        self._require_open()
+        self._engine.comms.check_same_collective("run.track()")
+        self._world.require_same("run.track()", {"the list of names": list(objects)})
+        for name, tracked in objects.items():
+            self._saver.track(name, tracked)
 
     def log(self, **values: Any) -> None:
         """Add values to the metrics of the current step, or else of the last. Rank 0's are kept.
@@ -230,6 +270,26 @@ class Run:
             if loop == self._loops:  # An abandoned loop may be collected during a later one.
                 self._signals.is_holding = False
 
+    def _epochs(
+        self, steps: Iterator[int], batching: Batching
+    ) -> Iterator[tuple[int, Iterator[int]]]:
+        def rest_of_epoch(first: int, stop: int) -> Iterator[int]:
+            self._saver.replay.undo()
+            yield first
+            yield from itertools.islice(steps, stop - first - 1)
+
+        for step in steps:
+            epoch = batching.span(step).epoch
+            stop = batching.first_step(epoch + 1)
+            if step == self._folder.resumed_step and step > batching.first_step(epoch):
+                self._saver.replay.hold()  # The code before the epoch's steps runs again.
+            yield epoch, rest_of_epoch(step, stop)
+            if self._engine.steps_taken < stop:
+                raise HpcshardError(
+                    f"epoch {epoch} was left at step {self._engine.steps_taken}, but ends at "
+                    f"{stop}. Take all its steps, or break out of both loops"
+                )
+
     def _steps(self, total: int) -> Iterator[int]:
         engine, must_vote = self._engine, True
         self._require_no_rollback(self._reached)
@@ -255,6 +315,7 @@ class Run:
             must_vote = self._after_step(total)
         self._logger.end_loop()
         self._save_changes()  # Now, since whatever follows the loop may take long, or fail.
+        self._saver.replay.end_loop(engine.steps_taken, total)
         self._serve_ctrl_c(edits_possible=False)
 
     def _serve_ctrl_c(self, *, edits_possible: bool) -> None:
@@ -305,6 +366,7 @@ class Run:
                 self._saver.check(self.extra)
             self._check_skipped()
         is_due = flags & SAVE_IS_OLD or (self._save_every and step % self._save_every == 0)
+        is_due, self._must_save = is_due or self._must_save, False
         if is_due and step < total and self._folder.saved_step != step:
             self._saver.save(self.extra, wait=False)
         return bool(flags & WANTS_VOTE or is_due or is_first)  # A stop may have come meanwhile.
@@ -317,6 +379,7 @@ class Run:
             # Only now, since a Ctrl-C may come during that wait.
             flags = purpose | IS_INTERRUPTED * self._signals.is_interrupted
             _, flags = exchange_step(self._engine.comms, _WAY_OUT, [0] * len(PHASES), flags)
+        self._saver.replay.undo()
         if has_stepped:
             self._log_step(_WAY_OUT, 0)
         self._logger.flush(max(self._engine.steps_taken, self._reached))
@@ -354,11 +417,11 @@ class Run:
 
     def _check_microbatches(self, made: range) -> None:
         """Before the update, so that a step with too few, or with a failed try's, is not taken."""
-        is_in_loop = self._begun == self._engine.steps_taken
-        if is_in_loop and self._sampler and self._sampler._count not in made:
+        step = self._engine.steps_taken
+        if self._begun == step and self._dealer and (dealt := self._dealer.count(step)) not in made:
             raise HpcshardError(
                 f"step {self._begun} took {made[-1]} microbatches over all ranks, "
-                f"but the sampler deals {self._sampler._count}. Accumulate once for each item of "
+                f"but the sampler deals {dealt}. Accumulate once for each item of "
                 "sampler.at(step); to skip one, give it a weight of 0"
             )
 
@@ -430,3 +493,8 @@ class Run:
     def _require_open(self) -> None:
         if self._resources is None:
             raise HpcshardError("use the run inside its block: `with hpcshard.Run(...) as run:`")
+
+
+def save_after_step(run: Run) -> None:
+    """Have the run save once the loop's body has ended this step. Call it on every rank."""
+    run._must_save = True

@@ -1,55 +1,80 @@
 """Deals samples to microbatches, and microbatches to ranks, with no state but the step."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 import xxhash
 
 from hpcshard.comm.mesh import Mesh, comms_of
-from hpcshard.core.checks import whole_number
+from hpcshard.comm.process_groups import ProcessGroups
+from hpcshard.core.checks import one_of, whole_number
 from hpcshard.core.dtypes import HostArray
 from hpcshard.core.errors import HpcshardError
 from hpcshard.core.microbatch import Microbatch
+from hpcshard.core.values import host_copy, is_tensor
 from hpcshard.sharding.assignment import Assignment
+from hpcshard.training.batching import Batching, SampleOrder
 
 MAX_SAMPLES = 1 << 62
-
-_ROUNDS = 8
-_FEWEST_HALF_BITS = 3  # A Feistel network on narrower halves favours some permutations.
 
 
 class Sampler:
     """Shuffles `n` samples afresh for each epoch, and takes `batch` of them a step. Collective.
 
-    Epochs follow each other without a gap, so every step has a full batch and every sample comes
-    once per epoch. A step's last microbatch is short if `microbatch` does not divide `batch`.
+    A step's last microbatch is short if `microbatch` does not divide its batch.
 
     Args:
-        n: The number of samples in the data set.
+        n: The number of samples in the data set. None for a stream, which has no epochs.
         mesh: The mesh over whose replicas the microbatches are dealt.
-        batch: The samples of one step, over all ranks.
+        batch: The samples of one step, over all ranks. Or `{step: batch}`, from step 0 on.
         microbatch: The samples of one forward and backward pass.
         seed: Decides the order of the samples, and each microbatch's `rng`.
+        drop_last: What becomes of an epoch's last samples if they fill no batch. True drops them,
+            and False makes a short step. With None, the next epoch's first fill the batch.
+        weights: A number for each sample. An epoch is then `n` draws with replacement.
+        lengths: A number for each sample. A step's samples are then alike in length.
     """
 
-    def __init__(self, n: int, mesh: Mesh, *, batch: int, microbatch: int, seed: int = 0) -> None:
+    def __init__(
+        self,
+        n: int | None,
+        mesh: Mesh,
+        *,
+        batch: int | Mapping[int, int],
+        microbatch: int,
+        seed: int = 0,
+        drop_last: bool | None = None,
+        weights: Any = None,
+        lengths: Any = None,
+    ) -> None:
         comms = comms_of(mesh)
         comms.check_same_collective("hpcshard.Sampler()")
         with comms.world.failing_together():
-            self._n = whole_number("n, the number of samples,", n)
-            self._batch = whole_number("batch", batch)
-            self._microbatch = whole_number("microbatch", microbatch)
-            self._seed = whole_number("seed", seed, minimum=0)
-            if self._n > MAX_SAMPLES:
-                raise HpcshardError(f"n, the number of samples, must be at most 2**62, not {n}")
-            if self._microbatch > self._batch:
-                raise HpcshardError(
-                    f"microbatch={microbatch} is larger than batch={batch}. "
-                    "batch counts the samples of a step over all ranks together"
-                )
-        comms.world.require_same("the sampler", settings_of(self))
-        self._count = -(-self._batch // self._microbatch)
-        assignment = Assignment.on(comms.grid, comms.presum)
-        self._numbers = assignment.numbers(comms.replicas.rank, self._count)
-        if advice := _idleness(assignment, self._count):
+            n = None if n is None else whole_number("n, the number of samples,", n)
+            batches = _checked_batches(batch)
+            microbatch = whole_number("microbatch", microbatch)
+            seed = whole_number("seed", seed, minimum=0)
+            one_of("drop_last", drop_last, (None, False, True))
+            drop_last = None if drop_last is None else bool(drop_last)
+            weights, lengths = (
+                _per_sample("weights", weights, n),
+                _per_sample("lengths", lengths, n),
+            )
+            _check_sizes(n, batches, microbatch, drop_last)
+        optional = {
+            "batches": batches if len(batches) > 1 else None,
+            "drop_last": drop_last,
+            "weights": None if weights is None else xxhash.xxh3_64_hexdigest(weights.data),
+            "lengths": None if lengths is None else xxhash.xxh3_64_hexdigest(lengths.data),
+        }
+        settings = {"n": n, "batch": batches[0], "microbatch": microbatch, "seed": seed}
+        settings |= {name: str(value) for name, value in optional.items() if value is not None}
+        comms.world.require_same("the sampler", settings)
+        batching = Batching(n or MAX_SAMPLES, batches, drop_last)
+        order = None if n is None else SampleOrder(batching, seed, weights, lengths)
+        self._dealer = dealer = Dealer(settings, batching, order, comms)
+        if advice := _idleness(dealer.assignment, -(-batching.largest // microbatch)):
             comms.world.warn(advice)
 
     def at(self, step: int) -> list[Microbatch]:
@@ -58,59 +83,97 @@ class Sampler:
         Args:
             step: The step's number, counted from 0.
         """
-        step = whole_number("step", step, minimum=0)
-        numbers = self._numbers
+        return self._dealer.own(whole_number("step", step, minimum=0))
+
+    def steps_in(self, epochs: int) -> int:
+        """The number of steps that begin in the first so many epochs.
+
+        Args:
+            epochs: How many, as for `run.epochs`.
+        """
+        if self._dealer.settings["n"] is None:
+            raise HpcshardError("a stream has no epochs. Count its steps, with run.steps")
+        return self._dealer.batching.first_step(whole_number("epochs", epochs, minimum=0))
+
+
+class Dealer:
+    """The library's side of a Sampler. `order` is None for a stream, whose samples are counted."""
+
+    def __init__(
+        self,
+        settings: dict[str, Any],
+        batching: Batching,
+        order: SampleOrder | None,
+        comms: ProcessGroups,
+    ) -> None:
+        self.settings = settings
+        """What the samples of a step depend on, and so what a resume must keep."""
+        self.batching, self.comms, self._order = batching, comms, order
+        self.assignment = Assignment.on(comms.grid, comms.presum)
+
+    def count(self, step: int) -> int:
+        """A step's microbatches, over all ranks."""
+        return int(-(-self.batching.span(step).size // self.settings["microbatch"]))
+
+    def own(self, step: int) -> list[Microbatch]:
+        numbers = self.assignment.numbers(self.comms.replicas.rank, self.count(step))
         if not numbers:
             return []
-        size = self._microbatch
+        span, size = self.batching.span(step), self.settings["microbatch"]
         places = (np.array(numbers)[:, None] * size + np.arange(size)).reshape(-1)
-        first_epoch, start = divmod(step * self._batch, self._n)
-        epochs, places = np.divmod(start + places[places < self._batch], self._n)
-        indices = shuffled(places, first_epoch + epochs, self._n, self._seed)
+        places = places[places < span.size]
+        indices = self._order.samples(step, places) if self._order else span.start + places
         return [
-            Microbatch(indices[k * size : (k + 1) * size], self._seed, step, number)
+            Microbatch(indices[k * size : (k + 1) * size], self.settings["seed"], step, number)
             for k, number in enumerate(numbers)
         ]
 
 
-def settings_of(sampler: Sampler) -> dict[str, int]:
-    """What the samples of a step depend on, and so what a resume must keep."""
-    return {name: getattr(sampler, f"_{name}") for name in ("n", "batch", "microbatch", "seed")}
+def dealer_of(sampler: Sampler) -> Dealer:
+    if not isinstance(sampler, Sampler):
+        raise HpcshardError(f"sampler must be an hpcshard.Sampler, not {type(sampler).__name__}")
+    return sampler._dealer
 
 
-def shuffled(places: HostArray, epochs: HostArray, n: int, seed: int) -> HostArray:
-    """The sample at each place of each epoch's permutation of range(n). It must never change.
-
-    The permutation is evaluated only where it is needed, so a data set of billions takes no memory.
-    It does not depend on NumPy's generators, whose streams may change between releases.
-    """
-    half_bits = max(((n - 1).bit_length() + 1) // 2, _FEWEST_HALF_BITS)
-    seed_key = np.uint64(xxhash.xxh64_intdigest(str(seed).encode()))
-    keys = _mix(_mix(epochs.astype(np.uint64)) ^ seed_key)
-    values = places.astype(np.uint64)
-    # The network permutes a power of four. Applying it again until the value is below n
-    # permutes range(n).
-    pending = np.arange(values.size)
-    while pending.size:
-        values[pending] = _feistel(values[pending], keys[pending], half_bits)
-        pending = pending[values[pending] >= np.uint64(n)]
-    return values.astype(np.int64)
+def _checked_batches(batch: Any) -> dict[int, int]:
+    given = batch if isinstance(batch, Mapping) else {0: batch}
+    batches = {
+        whole_number("a step in batch", step, minimum=0): whole_number("batch", size)
+        for step, size in given.items()
+    }
+    if 0 not in batches:
+        raise HpcshardError(f"batch={batch} must give the size from step 0 on")
+    return dict(sorted(batches.items()))
 
 
-def _feistel(values: HostArray, keys: HostArray, half_bits: int) -> HostArray:
-    shift, mask = np.uint64(half_bits), np.uint64((1 << half_bits) - 1)
-    left, right = values >> shift, values & mask
-    for number in range(_ROUNDS):
-        left, right = right, left ^ (_mix((right | np.uint64(number << 32)) ^ keys) & mask)
-    joined: HostArray = (left << shift) | right
-    return joined
+def _check_sizes(
+    n: int | None, batches: Mapping[int, int], microbatch: int, drop_last: bool | None
+) -> None:
+    if n and n > MAX_SAMPLES:
+        raise HpcshardError(f"n, the number of samples, must be at most 2**62, not {n}")
+    if microbatch > (smallest := min(batches.values())):
+        raise HpcshardError(
+            f"microbatch={microbatch} is larger than batch={smallest}. "
+            "batch counts the samples of a step over all ranks together"
+        )
+    if n is None and drop_last is not None:
+        raise HpcshardError("a stream, with n=None, has no epochs. Leave drop_last out")
+    if n and drop_last and max(batches.values()) > n:
+        raise HpcshardError(f"drop_last=True would drop all {n} samples, which fill no batch")
 
 
-def _mix(values: HostArray) -> HostArray:
-    """SplitMix64's output function: every input bit affects every output bit."""
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
-        values = (values ^ (values >> np.uint64(shift))) * np.uint64(factor)
-    return values
+def _per_sample(name: str, values: Any, n: int | None) -> HostArray | None:
+    if values is None:
+        return None
+    try:
+        array = np.array(host_copy(name, values) if is_tensor(values) else values, np.float64)
+    except (TypeError, ValueError):
+        raise HpcshardError(f"{name} must be a list or an array of numbers") from None
+    if array.shape != (n,):
+        raise HpcshardError(f"{name} needs a number for each of n={n} samples, not {array.shape}")
+    if not (np.isfinite(array).all() and array.min() >= 0 and array.max() > 0):
+        raise HpcshardError(f"{name} must be finite and at least 0, and not all 0")
+    return array
 
 
 def _idleness(assignment: Assignment, count: int) -> str | None:

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hpcshard as hs
-from hpcshard.training.sampler import shuffled
+from hpcshard.training.batching import shuffled
 
 
 def dealt(steps, n=23, **options):
