@@ -352,7 +352,7 @@ def _check(index: Index) -> None:
         _require(names.keys() <= index.parameters.keys(), "a name is not a parameter's")
     _require(all(isinstance(slots, dict) for slots in index.state.values()), "a bad state")
     attached = (value for stage in index.attachments for value in stage.values())
-    for value in (index.extra, *attached, *index.state.values()):
+    for value in (index.extra, index.run, *attached, *index.state.values()):
         _require(index.arrays.keys() >= set(array_keys(value)), "a value names no array")
 
 

@@ -85,7 +85,7 @@ class SampleOrder:
         epoch = self._batching.span(step).epoch
         first = step - (step - self._batching.first_step(epoch)) % BUCKET_STEPS
         stop = min(first + BUCKET_STEPS, self._batching.first_step(epoch + 1))
-        return self._bucketed(range(first, stop))[step][places]
+        return np.take(self._bucketed(range(first, stop))[step], places)
 
     def _drawn(self, step: int, places: HostArray) -> HostArray:
         span, n = self._batching.span(step), self._batching.n

@@ -68,7 +68,12 @@ class Sampler:
             "weights": None if weights is None else xxhash.xxh3_64_hexdigest(weights.data),
             "lengths": None if lengths is None else xxhash.xxh3_64_hexdigest(lengths.data),
         }
-        settings = {"n": n, "batch": batches[0], "microbatch": microbatch, "seed": seed}
+        settings: dict[str, Any] = {
+            "n": n,
+            "batch": batches[0],
+            "microbatch": microbatch,
+            "seed": seed,
+        }
         settings |= {name: str(value) for name, value in optional.items() if value is not None}
         comms.world.require_same("the sampler", settings)
         batching = Batching(n or MAX_SAMPLES, batches, drop_last)

@@ -142,7 +142,7 @@ class RunSaver:
             self._first_entries = None
             world.warn(
                 f"{listed(keys)} in run.extra is not the same on rank {rank} as on rank 0, but a "
-                "resume gives rank 0's to all. For a position in the data, use hpcshard.torch.Loader"
+                "resume gives rank 0's to all. For a place in the data, use hpcshard.torch.Loader"
             )
 
     def _hash_states(self) -> dict[str, bytes]:

@@ -131,7 +131,7 @@ class Tracker:
         if name not in self._warned_of:
             self._warned_of.add(name)
             comms.world.warn(
-                f"{where} differs from {by} to {by}, so the run can resume only on {len(kept)} {by}s"
+                f"{where} differs from {by} to {by}, so a resume will need {len(kept)} {by}s"
             )
         sends = by == _BY_RANK or comms.replicas.rank == 0
         states = comms.world.gather([copied(where, state)] if sends else [])
