@@ -31,6 +31,7 @@ _HOMES = {
     "ShardedOptimizer": "sharding.optimizer",
     "auto_mesh": "training.auto_mesh",
     "cosine_schedule": "sharding.rules",
+    "evaluate": "training.evaluation",
     "linear_schedule": "sharding.rules",
     "load": "checkpoint.api",
     "load_weights": "checkpoint.api",
@@ -55,6 +56,7 @@ if TYPE_CHECKING:
     from hpcshard.sharding.rules import cosine_schedule as cosine_schedule
     from hpcshard.sharding.rules import linear_schedule as linear_schedule
     from hpcshard.training.auto_mesh import auto_mesh as auto_mesh
+    from hpcshard.training.evaluation import evaluate as evaluate
     from hpcshard.training.run import Run as Run
     from hpcshard.training.sampler import Sampler as Sampler
 else:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -14,6 +14,7 @@ from hpcshard.report.markup import (
     Content,
     Markup,
     duration,
+    legible,
     mesh_of,
     number,
     phase_name,
@@ -232,14 +233,31 @@ class Charts:
         )
         return figure, legend(keys)
 
+    def curve(self, name: str) -> Markup:
+        """One of the user's own metrics, through the steps that have it."""
+        step, values = self._steps.curves[name]
+        bins = Bins.of(step, _POINTS)
+        means, middles = bins.mean(values), (bins.after + 1 + bins.last) / 2
+        plot = Plot(self._x, Scale.around(float(values.min()), float(values.max())))
+        columns = Bins.of(step, _COLUMNS)  # Widened to meet, or none could be pointed at.
+        columns = replace(columns, after=np.append(self._x.low, columns.last[:-1]))
+        return plot.figure(
+            f"{legible(name)} at each step that has it",
+            _marks(plot, self._resizes, "resize"),
+            plot.band(middles, *bins.extremes(values), "range") if means.size < step.size else None,
+            plot.line(middles, means, "loss"),
+            plot.tips(columns, (number(mean, 5) for mean in columns.mean(values))),
+        )
+
     def throughput(self) -> Content:
         seconds = self._columns.mean(self._steps.seconds)
-        last = self._report.last_launch
-        batch = last.batch if last else None
-        rates = (batch or 1) / np.where(seconds > 1e-9, seconds, np.nan)
+        samples = self._report.samples()
+        rates = (1 if samples is None else self._columns.mean(samples)) / np.where(
+            seconds > 1e-9, seconds, np.nan
+        )
         if not np.isfinite(rates).any():
             return note("The metrics give no durations.")
-        unit = "samples" if batch else "steps"
+        unit = "steps" if samples is None else "samples"
         plot = Plot(self._x, Scale(0, 1.1 * float(np.nanmax(rates))))
         heights = rates.repeat(2)
         figure = plot.figure(

@@ -192,6 +192,12 @@ class Report:
     def last_launch(self) -> Launch | None:
         return next(reversed(self.launches.values()), None)
 
+    def samples(self) -> HostArray | None:
+        """Each step's, if the run has a sampler."""
+        last, unusual = self.last_launch, self.steps.batch
+        is_count = (unusual >= 1) & (unusual < 2**53)
+        return np.where(is_count, unusual, last.batch) if last and last.batch else None
+
 
 def read_report(run: Path) -> Report:
     steps = read_steps(run)
@@ -207,6 +213,7 @@ def facts_of(report: Report) -> dict[str, Any]:
     losses = steps.loss[np.isfinite(steps.loss)]
     seconds = float(np.nansum(steps.seconds))
     rate = int(np.isfinite(steps.seconds).sum()) / seconds if seconds else None
+    samples = report.samples()
     lost = sum(restart.lost_seconds for restart in restarts)
     split = dict(zip(PHASES, np.nansum(steps.split, axis=0).tolist(), strict=True))
     facts = {
@@ -218,7 +225,7 @@ def facts_of(report: Report) -> dict[str, Any]:
         "loss": _losses(losses, steps.loss),
         "training_seconds": seconds,
         "steps_per_second": rate,
-        "samples_per_second": rate * last.batch if rate and last and last.batch else None,
+        "samples_per_second": rate * samples.mean() if rate and samples is not None else None,
         "time_split": split if np.isfinite(steps.split).any() else None,
         "lost": {
             "seconds": lost,

@@ -117,6 +117,9 @@ def _sections(report: Report, facts: Mapping[str, Any]) -> dict[str, Content]:
             if split
             else note("These metrics have no time split."),
         }
+        if curves := [name for name, (step, _) in report.steps.curves.items() if step.size > 1]:
+            drawn = [(tag("p", tag("b", quoted(name))), charts.curve(name)) for name in curves]
+            sections = {"Loss": sections["Loss"], "Your metrics": drawn} | sections
     sections["Slowest ranks"] = _slowest_ranks(report)
     sections["Time lost to restarts"] = _restarts(report, facts)
     if report.steps.values:

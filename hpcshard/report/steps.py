@@ -14,11 +14,12 @@ from hpcshard.checkpoint.files import explained
 from hpcshard.core.clock import PHASES
 from hpcshard.core.dtypes import HostArray
 from hpcshard.core.errors import HpcshardError
-from hpcshard.training.metrics import FILE_NAME, LONGEST_SECONDS, SPLIT, parsed
+from hpcshard.training.metrics import BATCH, FILE_NAME, LONGEST_SECONDS, SPLIT, parsed
 
-MOST_VALUES = 100
-_COLUMNS = ("step", "loss", "ranks", "seconds", "time")
+MOST_VALUES, MOST_CURVES = 100, 12
+_COLUMNS = ("step", "loss", "ranks", "seconds", "time", BATCH)
 _NOT_LISTED = {*_COLUMNS, SPLIT, "skipped"}
+_NOT_DRAWN = {*_NOT_LISTED, "grad_norm", "lr", "loss_scale"}
 _BLOCK_BYTES = 1 << 16
 _LARGEST = 1e290  # Sums of such numbers stay finite.
 _NUMBERS = {int, float, type(None)}
@@ -34,11 +35,15 @@ class Steps:
     seconds: HostArray
     """With the pause before the step, where the split tells it."""
     time: HostArray
+    batch: HostArray
+    """Its samples, where they are not the usual number."""
     split: HostArray
     """A row for each step, and a column for each phase."""
     skipped: HostArray
     values: dict[str, tuple[int, Any]]
     """The last step and value of each other metric."""
+    curves: dict[str, HostArray]
+    """For some of the user's own metrics, a row of steps and a row of their numbers."""
     last_line: dict[str, Any] | None
     unread_lines: int
 
@@ -52,6 +57,7 @@ def read_steps(run: Path) -> Steps:
         )
     tables = [np.empty((len(_COLUMNS) + 1 + len(PHASES), 0))]
     values: dict[str, tuple[int, Any]] = {}
+    curves: dict[str, list[HostArray]] = {}
     last_line, unread = None, 0
     with explained("read", path):
         for lines in _blocks(path):
@@ -62,23 +68,32 @@ def read_steps(run: Path) -> Steps:
             if records:
                 tables.append(_table(records))
                 _note_values(records, values)
+                _note_curves(records, curves)
                 last_line = records[-1]
     if unread and not last_line:
         raise HpcshardError(
             f"{path} holds no metrics: each line must be a JSON object with a whole-number `step`"
         )
-    table = np.concatenate(tables, axis=1)
-    del tables
-    if np.any(np.diff(table[0]) <= 0):  # Files were joined. Of a step's lines, the last stands.
-        table = table[:, ::-1][:, np.unique(table[0, ::-1], return_index=True)[1]]
-    step, loss, ranks, seconds, time, skipped = table[: -len(PHASES)]
+    table = _joined(tables)
+    step, loss, ranks, seconds, time, batch, skipped = table[: -len(PHASES)]
     split = table[-len(PHASES) :].T
     for durations in (split, seconds):
         durations[(durations < 0) | (durations >= LONGEST_SECONDS)] = np.nan
     whole = split.sum(axis=1)
     split[np.isnan(whole)] = np.nan
     seconds = np.where(np.isnan(whole), seconds, whole)
-    return Steps(step, loss, ranks, seconds, time, split, skipped > 0, values, last_line, unread)
+    columns = step, loss, ranks, seconds, time, batch, split, skipped > 0
+    drawn = {name: _joined(parts) for name, parts in curves.items()}
+    return Steps(*columns, values, drawn, last_line, unread)
+
+
+def _joined(tables: list[HostArray]) -> HostArray:
+    """One table, in the order of its first row, the steps. The list is emptied."""
+    table = np.concatenate(tables, axis=1)
+    tables.clear()
+    if np.any(np.diff(table[0]) <= 0):  # Files were joined. Of a step's lines, the last stands.
+        table = table[:, ::-1][:, np.unique(table[0, ::-1], return_index=True)[1]]
+    return table
 
 
 def _blocks(path: Path) -> Iterator[list[bytes]]:
@@ -131,3 +146,18 @@ def _note_values(records: list[dict[str, Any]], values: dict[str, tuple[int, Any
         if name in values or len(values) < MOST_VALUES:
             record = next(record for record in reversed(records) if name in record)
             values[name] = record["step"], record[name]
+
+
+def _note_curves(records: list[dict[str, Any]], curves: dict[str, list[HostArray]]) -> None:
+    """Those of numbers, and of the numbers in a dict, such as an evaluation's."""
+    points: dict[str, list[tuple[int, Any]]] = {}
+    for name in sorted(set().union(*records) - _NOT_DRAWN):
+        for record in records:
+            value: Any = record.get(name)
+            for key, item in value.items() if type(value) is dict else [(None, value)]:
+                if type(item) in (int, float) and abs(item) <= _LARGEST:
+                    label = name if key is None else f"{name}.{key}"
+                    points.setdefault(label, []).append((record["step"], item))
+    for name, pairs in points.items():
+        if name in curves or len(curves) < MOST_CURVES:
+            curves.setdefault(name, []).append(np.array(pairs, float).T)

@@ -13,7 +13,8 @@ from hpcshard.core.errors import HpcshardError
 from hpcshard.core.microbatch import Microbatch
 from hpcshard.sharding.assignment import Assignment
 from hpcshard.torch import workers
-from hpcshard.torch.data import fetched, seeded_for_loading
+from hpcshard.torch.data import fetched
+from hpcshard.torch.seeding import seeded_for_loading
 
 ELSEWHERE: Any = ...
 """Stands in for a batch that another rank computes."""

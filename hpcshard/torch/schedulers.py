@@ -125,7 +125,7 @@ class SchedulerState:
         self, name: str, scheduler: LRScheduler, saved: Mapping[str, Any], *, is_late: bool
     ) -> list[str]:
         """All but the settings that the script has changed, which are returned."""
-        state, own = dict(saved["schedulers"][name]["items"]), self._starts.get(scheduler)
+        state, own = saved["schedulers"][name], self._starts.get(scheduler)
         then = saved.get("starts", {}).get(name)
         if own and then:
             if is_late:  # It was made on rates that had been restored already.
@@ -133,18 +133,18 @@ class SchedulerState:
                     mine["lr"] = first["lr"]
             now, before = _settings_in(own), _settings_in(then)
             changed = [key for key in now if now[key] != before.get(key, now[key])]
-            state |= {key: value for key, value in own["state"]["items"] if key in changed}
+            state = _merged(state, then["state"], own["state"])
         else:
             changed = []
             for key, value in _stored(scheduler)["items"] if _position(scheduler) == 0 else ():
                 is_argument = key in signature(type(scheduler)).parameters and key not in _PROGRESS
-                if is_argument and not _same(value, state.get(key, value)):
+                if is_argument and not _same(value, dict(state["items"]).get(key, value)):
                     self._warn(
                         f"the script's {key} for {name} is ignored, since the checkpoint does not "
                         "tell whether the run changed it. load_weights starts a new schedule"
                     )
             self._starts.pop(scheduler, None)  # The run's may have begun otherwise.
-        _revived({"items": list(state.items())}, scheduler)
+        _revived(state, scheduler)
         return [f"the {key.strip('_')} of {name}" for key in changed]
 
     def _restore_groups(self, saved: Mapping[str, Any]) -> None:
@@ -290,6 +290,22 @@ def _settings_in(start: Mapping[str, Any]) -> dict[str, Any]:
     keys = sorted({key for group in groups for key in group if key.endswith(_SCHEDULE_KEYS)})
     in_groups = {key: [_comparable(group.get(key)) for group in groups] for key in keys}
     return dict(_comparable(start["state"])["items"]) | in_groups
+
+
+def _merged(saved: Any, then: Any, now: Any) -> Any:
+    """`saved`, but for the settings that differ between the run's start and the script's."""
+    if _same(then, now):
+        return saved
+    if all(isinstance(one, list) and len(one) == len(now) for one in (now, then, saved)):
+        return list(map(_merged, saved, then, now))
+    if not all(isinstance(one, dict) and one for one in (saved, then, now)):
+        return now
+    old, new = dict(then["items"]), dict(now["items"])
+    if old.keys() != new.keys():
+        return now
+    settings = new.keys() - _PROGRESS
+    items = ((k, _merged(v, old[k], new[k]) if k in settings else v) for k, v in saved["items"])
+    return {"items": list(items)}
 
 
 def _same(stored: Any, other: Any) -> bool:

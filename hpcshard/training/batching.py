@@ -38,13 +38,15 @@ class Batching:
     """
 
     def __init__(self, n: int, batches: Mapping[int, int], drop_last: bool | None) -> None:
-        self.n, self.largest, self._drop_last = n, max(batches.values()), drop_last
+        self.n, self._drop_last = n, drop_last
+        self.smallest, self.largest = min(batches.values()), max(batches.values())
         self._steps = sorted(batches)
         self._firsts = [Span(0, 0, batches[0])]
         for before, step in itertools.pairwise(self._steps):
-            reached = self._advanced(self._firsts[-1], step - before)
-            self._firsts.append(reached._replace(size=batches[step]))
-        self.first_step = functools.lru_cache(4)(self._first_step)
+            epoch, start, size = self._advanced(self._firsts[-1], step - before - 1)
+            reached = start + size if drop_last is None else min(start + size, n)
+            self._firsts.append(Span(epoch, reached, batches[step]))
+        self._first_steps: dict[int, int] = {}
 
     def span(self, step: int) -> Span:
         at = bisect.bisect_right(self._steps, step) - 1
@@ -52,9 +54,12 @@ class Batching:
         is_short = self._drop_last is False and span.start + span.size > self.n
         return span._replace(size=self.n - span.start) if is_short else span
 
-    def _first_step(self, epoch: int) -> int:
+    def first_step(self, epoch: int) -> int:
         """The first that begins in this epoch, or in a later one."""
-        return bisect.bisect_left(range(1 << 62), epoch, key=lambda step: self.span(step).epoch)
+        if epoch not in self._first_steps:
+            found = bisect.bisect_left(range(1 << 62), epoch, key=lambda at: self.span(at).epoch)
+            self._first_steps[epoch] = found
+        return self._first_steps[epoch]
 
     def _advanced(self, span: Span, steps: int) -> Span:
         epoch, start, size = span
@@ -85,7 +90,8 @@ class SampleOrder:
         epoch = self._batching.span(step).epoch
         first = step - (step - self._batching.first_step(epoch)) % BUCKET_STEPS
         stop = min(first + BUCKET_STEPS, self._batching.first_step(epoch + 1))
-        return np.take(self._bucketed(range(first, stop))[step], places)
+        samples: HostArray = self._bucketed(range(first, stop))[step][places]
+        return samples
 
     def _drawn(self, step: int, places: HostArray) -> HostArray:
         span, n = self._batching.span(step), self._batching.n
@@ -94,7 +100,7 @@ class SampleOrder:
             return shuffled(places, span.epoch + epochs, n, self._seed)
         bits = _mix(_mix(places.astype(np.uint64)) ^ _keys(span.epoch + epochs, self._seed))
         fractions = ((bits >> np.uint64(11)) + np.uint64(1)) * 2.0**-53  # Never 0, as a weight is.
-        return np.searchsorted(self._bounds, fractions * self._bounds[-1]).astype(np.int64)
+        return np.asarray(np.searchsorted(self._bounds, fractions * self._bounds[-1]), np.int64)
 
     def _bucket(self, steps: range) -> dict[int, HostArray]:
         """The steps' samples, sorted by length and handed back to them in a random order."""

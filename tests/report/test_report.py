@@ -258,3 +258,22 @@ def test_bad_arguments_name_their_cause_and_write_nothing(run, capsys):
         assert message in capsys.readouterr().err
     assert main(["report", str(run), "--json"]) == 0
     assert {path: path.stat().st_size for path in run.rglob("*")} == before
+
+
+def test_the_users_own_numbers_get_curves(tmp_path):
+    lines = [line(step, lr=0.1, note="text") for step in range(1, 10)]
+    for step, loss in ((3, 4.0), (6, 2.0), (9, 3.0)):
+        lines[step - 1] |= {"<val>": {"loss": loss, "rows": [1]}}
+    lines[0]["once"] = 1
+    _, page = report_of(written(tmp_path, lines))
+    assert "Your metrics<val>.loss" in page.text
+    _, own, *_ = (points_of(outline) for outline in page.paths("loss"))
+    assert len(page.paths("loss")) == 3  # With the loss and the throughput.
+    (x1, y1), (x2, y2), (x3, y3) = own
+    assert (x2 / x1, x3 / x1, (y3 - y1) / (y2 - y1)) == pytest.approx((2, 3, 0.5), abs=0.01)
+
+
+def test_throughput_counts_each_steps_own_batch(tmp_path):
+    lines = [line(1), line(2, batch_samples=24)]
+    facts, _ = report_of(written(tmp_path, lines, [launch(0, 2, batch=8)]))
+    assert facts["samples_per_second"] == (8 + 24) / 4

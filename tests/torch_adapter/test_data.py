@@ -130,7 +130,10 @@ def test_bad_input(ranks):
         sampler = hs.Sampler(11, hs.Mesh(), batch=5, microbatch=2)
         for call, message in (
             (lambda: hs.torch.Loader(range(12), sampler), "12 samples, but the sampler deals 11"),
-            (lambda: hs.torch.Loader(Stream(), sampler), "a Stream cannot be read by index"),
+            (
+                lambda: hs.torch.Loader(Stream(), sampler),
+                "a Stream cannot be read by index.*n=None",
+            ),
             (lambda: hs.torch.Loader(range(11), range(11)), "must be an hpcshard.Sampler"),
             (lambda: hs.torch.Loader(range(11), sampler, shuffle=True), "Drop 'shuffle'"),
             (lambda: hs.torch.seeded(sampler.at(0)), "one item of sampler.at"),
