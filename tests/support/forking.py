@@ -25,6 +25,8 @@ cpu_target.target_context.refresh()
 _TORCH = """
 import torch._dynamo, torch.distributed.checkpoint, torch.distributed.fsdp
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2LMHeadModel
+from transformers import ByT5Tokenizer, LlamaForCausalLM, Trainer
+import peft
 """
 _commands = {}
 
