@@ -22,7 +22,7 @@ from hpcshard.sharding.engine import Engine
 from hpcshard.sharding.layout import Bucket
 from hpcshard.sharding.loss_scale import LossScale
 from hpcshard.sharding.rules import title_of
-from hpcshard.sharding.state import MASTER, WEIGHT, ResumeHistory
+from hpcshard.sharding.state import MASTER, MODEL, WEIGHT, ResumeHistory
 
 T = TypeVar("T")
 DtypeAndShape: TypeAlias = tuple[str, tuple[int, ...]]
@@ -38,7 +38,11 @@ def load_checkpoint(
     world = engine.comms.world
     engine.wait_for_weights()
     index = parse_index(on_first_rank(world, lambda: read_index_bytes(folder)), folder)
-    _check_model(folder, index, engine)
+    engine.mark_start()
+    with world.failing_together():
+        changed = _own_buffers(engine.stateful[MODEL].dump() if MODEL in engine.stateful else [])
+    carried = _own_buffers(_model_records(index))
+    _check_model(folder, index, engine, changed | carried)
     _check_sampler(folder, index, sampler)
     attachments = _attachments_for(index, engine)
     plan = plan_reads(index, engine.layout, engine.slice_index)
@@ -46,7 +50,8 @@ def load_checkpoint(
     with contextlib.closing(Reader(folder, index)) as reader:
         keys = array_keys([index.extra, *attachments.values()])
         arrays = _shared_arrays(reader, {key: index.arrays[key] for key in keys}, engine)
-        buffers = _shared_arrays(reader, {n: index.buffers[n] for n in engine.buffers}, engine)
+        names = index.buffers.keys() & {*engine.buffers, *changed} - carried
+        buffers = _shared_arrays(reader, {name: index.buffers[name] for name in names}, engine)
         with world.failing_together():
             for _, copies in plan:
                 for span, _ in copies:
@@ -158,11 +163,27 @@ def _attachments_for(index: Index, engine: Engine) -> dict[str, Any]:
     for stage in (*reversed(index.attachments), *index.attachments[pipeline.rank :][:1]):
         saved |= stage
     attached = {name for names in pipeline.allgather(list(engine.stateful)) for name in names}
+    if records := _model_records(index):
+        saved[MODEL] = records
+    elif MODEL not in attached:
+        saved.pop(MODEL, None)
     if unused := sorted(saved.keys() - attached):
         engine.comms.world.warn(f"nothing here takes the checkpoint's state of {listed(unused)}")
-    if unsaved := sorted(attached - saved.keys()):
+    if unsaved := sorted(attached - saved.keys() - {MODEL}):
         engine.comms.world.warn(f"the checkpoint has no state for {listed(unsaved)}")
-    return {name: saved[name] for name in engine.stateful if name in saved}
+    # The model goes last, since a rollback would not undo its pruning.
+    names = sorted(engine.stateful, key=lambda name: name == MODEL)
+    return {name: saved[name] for name in names if name in saved}
+
+
+def _model_records(index: Index) -> list[Any]:
+    found = (stage.get(MODEL) for stage in index.attachments)
+    return [record for records in found if isinstance(records, list) for record in records]
+
+
+def _own_buffers(records: list[Any]) -> set[str]:
+    """Those whose form the run has changed, or that are no arrays."""
+    return {r["name"] for r in records if isinstance(r, dict) and r.get("kind") == "buffer"}
 
 
 def _shared_arrays(
@@ -192,14 +213,19 @@ def model_of(engine: Engine) -> tuple[dict[str, DtypeAndShape], dict[str, DtypeA
     return {name: (t.dtype, t.shape) for name, t in engine.model.parameters.items()}, buffers
 
 
-def _check_model(folder: Path, index: Index, engine: Engine) -> None:
-    """Refuse a checkpoint of another model or rule. Collective."""
+def _check_model(folder: Path, index: Index, engine: Engine, any_form: set[str]) -> None:
+    """Refuse a checkpoint of another model or rule. Collective.
+
+    The buffers that any stage names in `any_form` may differ, or be missing on either side.
+    """
     parameters, buffers = model_of(engine)
+    any_form = any_form.union(*engine.comms.pipeline.allgather(any_form))
     for noun, entries, here in (
         ("parameter", index.parameters, parameters),
         ("buffer", index.buffers, buffers),
     ):
-        saved = {name: (entry.dtype, entry.shape) for name, entry in entries.items()}
+        saved = {name: (e.dtype, e.shape) for name, e in entries.items() if name not in any_form}
+        here = {name: meta for name, meta in here.items() if name not in any_form}
         if saved != here:
             problems = "; ".join(_differences(noun, saved, here))
             raise HpcshardError(f"{folder} is a checkpoint of another model: {problems}. {_REMEDY}")

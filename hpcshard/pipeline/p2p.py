@@ -11,6 +11,7 @@ import os
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,7 +29,7 @@ STOP: Any = object()
 
 MAX_ARRAYS = 256
 PIECE_BYTES = 1 << 30  # Keeps every MPI count below 2**31.
-_META_BYTES = MAX_ARRAYS * 320  # Enough for any: NumPy allows 64 axes and 2**63 elements.
+_META_BYTES = (MAX_ARRAYS + 1) * 320  # Enough for any: NumPy allows 64 axes and 2**63 elements.
 _PROBE_BYTES = 1 << 17  # Above the usual eager limits, so that the path of large messages is tried.
 _SPIN_SECONDS = 0.02
 _SLEEP_SECONDS = 0.00005
@@ -127,6 +128,14 @@ def _normalized_array(array: Any, device: Device) -> Array:
     return array if array.flags.c_contiguous else array.copy(order="C")
 
 
+@dataclass(frozen=True)
+class Weighted:
+    """A gradient, with the weight that the loss has given its microbatch."""
+
+    gradient: Any
+    weight: float
+
+
 class TensorMeta(NamedTuple):
     """An array without its values."""
 
@@ -148,10 +157,12 @@ class ItemMeta(NamedTuple):
 
     is_tuple: bool
     parts: tuple[TensorMeta | None, ...]
+    is_weighted: bool = False
+    """Then the last part is the weight."""
 
     def __str__(self) -> str:
-        parts = ", ".join(map(str, self.parts))
-        return f"a tuple of {parts}" if self.is_tuple else parts
+        parts = ", ".join(map(str, self.parts[: len(self.parts) - self.is_weighted]))
+        return "a tuple of " * self.is_tuple + parts + " with a weight" * self.is_weighted
 
     @property
     def messages(self) -> int:
@@ -161,25 +172,29 @@ class ItemMeta(NamedTuple):
 
     def encoded(self) -> HostArray:
         parts = [part and (part.shape, part.dtype.name, part.on_host) for part in self.parts]
-        return np.frombuffer(bytearray(json.dumps([self.is_tuple, parts]).encode()), np.uint8)
+        text = json.dumps([self.is_tuple, parts, self.is_weighted])
+        return np.frombuffer(bytearray(text.encode()), np.uint8)
 
     @classmethod
     def decoded(cls, message: HostArray) -> "ItemMeta":
-        is_tuple, parts = json.loads(message.tobytes().rstrip(b"\0"))
+        is_tuple, parts, is_weighted = json.loads(message.tobytes().rstrip(b"\0"))
         metas = (p and TensorMeta(tuple(p[0]), np.dtype(p[1]), p[2]) for p in parts)
-        return cls(is_tuple, tuple(metas))
+        return cls(is_tuple, tuple(metas), is_weighted)
 
 
 def as_tuple(value: Any) -> tuple[Any, ...]:
     return value if isinstance(value, tuple) else (value,)
 
 
-def _meta_of(value: Any) -> ItemMeta:
+def _taken_apart(item: Any, device: Device) -> tuple[ItemMeta, tuple[Array | None, ...]]:
+    weight = (np.array(item.weight, np.float64),) if isinstance(item, Weighted) else ()
+    value = normalized(item.gradient if weight else item, device)
+    arrays = (*as_tuple(value), *weight)
     parts = [
         None if a is None else TensorMeta(a.shape, a.dtype, isinstance(a, np.ndarray))
-        for a in as_tuple(value)
+        for a in arrays
     ]
-    return ItemMeta(isinstance(value, tuple), tuple(parts))
+    return ItemMeta(isinstance(value, tuple), tuple(parts), bool(weight)), arrays
 
 
 def _pieces_of(arrays: tuple[Array | None, ...]) -> list[Array]:
@@ -226,9 +241,8 @@ class Sender(_End):
         if item is STOP:
             messages = [_EMPTY] * (agreed.messages if agreed else 1)
         else:
-            item = normalized(item, self._links.device)
-            meta = _meta_of(item)
-            messages = _pieces_of(as_tuple(item))
+            meta, arrays = _taken_apart(item, self._links.device)
+            messages = _pieces_of(arrays)
             if agreed is None:
                 self._metas[kind] = meta
                 messages.insert(0, meta.encoded())
@@ -304,7 +318,10 @@ class Receiver(_End):
     def _copy(self, kind: int, buffer: _Buffer) -> Any:
         """A layer may keep its input, or pass it on, for longer than the edge's credit lasts."""
         arrays = [None if array is None else self._copy_of(array) for array in buffer.arrays]
-        return tuple(arrays) if self._metas[kind].is_tuple else arrays[0]
+        meta = self._metas[kind]
+        weight = arrays.pop() if meta.is_weighted else None
+        item = tuple(arrays) if meta.is_tuple else arrays[0]
+        return item if weight is None else Weighted(item, float(weight))
 
     def _copy_of(self, array: Array) -> Array:
         if isinstance(array, np.ndarray):

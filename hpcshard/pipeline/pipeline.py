@@ -1,8 +1,10 @@
 """The public pipeline: a model as a list of layers, together with its sharded optimizer."""
 
+import copy
 import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -30,12 +32,15 @@ from hpcshard.pipeline.schedules import (
     training_graph,
 )
 from hpcshard.pipeline.stage import (
+    AdapterLayer,
+    AdapterLoss,
     Chunk,
     Evaluation,
     Factory,
     Layer,
     Load,
     Loss,
+    Objective,
     StageLayer,
     Training,
 )
@@ -45,6 +50,8 @@ from hpcshard.sharding.rules import Rule
 from hpcshard.sharding.settings import Settings
 from hpcshard.sharding.tuning import make_engine
 
+_LOSS = "loss"  # The name of the layer that a loss's own parameters make.
+
 
 class Pipeline(EngineOwner):
     """A model cut along the mesh's pipeline axis, and sharded along the others. Collective.
@@ -53,6 +60,7 @@ class Pipeline(EngineOwner):
         layers: Factories, in a list or by name. Each takes a NumPy generator and returns a layer.
             A rank calls only its own. Parameters are named `<layer>.<key>`.
         loss: `(output, target, scale)` -> the mean loss, and the gradient of `scale` times it.
+            With `(mean, weight)` in the mean's place, that weight replaces the number of samples.
         mesh: The ranks that share the work. Its pipeline axis gives the number of stages.
         rule: As for ShardedOptimizer.
         schedule: "gpipe", "1f1b", "interleaved" or "zero-bubble". All give the same bits.
@@ -99,11 +107,11 @@ class Pipeline(EngineOwner):
         names = list(factories)
         facts = {"layers": names, "schedule": schedule, "the cut": parts, "seed": seed}
         comms.world.require_same("the pipeline", facts)
-        self._loss, self._schedule, self._recompute = loss, schedule, recompute
+        self._schedule, self._recompute = schedule, recompute
         self._last_chunk = len(parts) - 1
 
         mine = {chunk: parts[chunk] for chunk in range(comms.pipeline.rank, len(parts), stages)}
-        built = self._build(factories, mine, seed, settings)
+        built = self._build(factories, loss, mine, seed, settings)
         engine = self._engine
         communicators.free_dropped(comms.world.comm)
         self._links = Links(comms.pipeline.split(0, 0), engine.transport, engine.device)
@@ -126,15 +134,15 @@ class Pipeline(EngineOwner):
             load: Microbatch -> `(inputs, target)`. Only the first and last stages call it.
         """
         microbatches, executor = self._prepare("step", microbatches, load)
-        shared = self._chunks, self._last_chunk, microbatches, load, self._loss
+        shared = self._chunks, self._last_chunk, microbatches, load, self._objective
         training = Training(*shared, self._engine, self._schedule == "zero-bubble", self._recompute)
         try:
             self._run(executor, training.work(), microbatches)
         except HpcshardError:
             self._engine.discard_step()
             raise
-        for microbatch, loss in zip(microbatches, training.losses, strict=True):
-            self._engine.record_microbatch(len(microbatch.indices), loss)
+        for weight, score in zip(training.weights, training.scores, strict=True):
+            self._engine.record_microbatch(weight, score and score.mean)
         return self._engine.step()
 
     def evaluate(
@@ -146,26 +154,28 @@ class Pipeline(EngineOwner):
         """The mean loss, or the mean metric, of a forward pass over all replicas. Collective.
 
         Args:
-            microbatches: As for `step`. Each weighs as much as it has samples.
+            microbatches: As for `step`.
             load: As for `step`.
-            metric: `(output, target)` -> the microbatch's mean, in place of the loss.
+            metric: `(output, target)` -> the microbatch's mean, or `(mean, weight)`, in place of
+                the loss.
         """
         microbatches, executor = self._prepare("evaluate", microbatches, load)
         evaluation = Evaluation(
-            self._chunks, self._last_chunk, microbatches, load, self._loss, metric
+            self._chunks, self._last_chunk, microbatches, load, self._objective, metric
         )
         self._run(executor, evaluation.work(), microbatches)
-        scores = zip(microbatches, evaluation.losses, strict=True)
-        mine = [(len(one.indices), float(loss)) for one, loss in scores if loss is not None]
+        scores = zip(microbatches, evaluation.scores, strict=True)
+        mine = [(score.weight_of(one), float(score.mean)) for one, score in scores if score]
         weighted = [entry for entries in self._comms.world.allgather(mine) for entry in entries]
-        terms = [size * loss for size, loss in weighted]
+        terms = [size * loss for size, loss in weighted if size]
         # fsum is exact, so the layout cannot matter, but it refuses opposite infinities.
         total = math.fsum(terms) if all(map(math.isfinite, terms)) else sum(terms)
-        return total / sum(size for size, _ in weighted)
+        return total / math.fsum(size for size, _ in weighted) if terms else math.nan
 
     def _build(
         self,
         factories: Mapping[str, Factory],
+        loss: Loss,
         parts: Mapping[int, range],
         seed: int,
         settings: Settings,
@@ -175,6 +185,8 @@ class Pipeline(EngineOwner):
         built: dict[int, list[StageLayer]] = {chunk: [] for chunk in parts}
         params: dict[str, Array] = {}
         chunk_of: dict[str, int] = {}
+        holder = None
+        loss = copy.copy(loss) if isinstance(loss, AdapterLoss) else loss  # Others may use it too.
         with comms.world.failing_together():
             for chunk, part in parts.items():
                 for index in part:
@@ -184,6 +196,14 @@ class Pipeline(EngineOwner):
                     built[chunk].append(one)
                     params |= one.initial
                     chunk_of |= dict.fromkeys(one.initial, chunk)
+            if isinstance(loss, AdapterLoss) and self._last_chunk in parts:
+                holder = _holder_of(loss, names, comms.replicas.warn)
+                params |= holder.initial if holder else {}
+                chunk_of |= dict.fromkeys(holder.initial if holder else (), self._last_chunk)
+        layers = [*chain.from_iterable(built.values()), *([holder] if holder else [])]
+        frozen = [name for one in layers for name in one.frozen if name not in settings.ties]
+        frozen = [name for stage in comms.pipeline.allgather(frozen) for name in stage]
+        settings = replace(settings, frozen=(*settings.frozen, *frozen))
         known = [name for stage in comms.pipeline.allgather(list(params)) for name in stage]
         with comms.world.failing_together():
             if unknown := sorted(settings.ties.keys() - known):
@@ -191,9 +211,14 @@ class Pipeline(EngineOwner):
                     f"ties: no layer has the parameter {listed(unknown)}. Each use of a weight is "
                     f"in its own layer's params, and the names are {listed(known)}"
                 )
-        self._engine = make_engine(params, settings, comms, chunk_of)
-        for one in chain.from_iterable(built.values()):
-            one.bind(self._engine)
+        self._engine = engine = make_engine(params, settings, comms, chunk_of)
+        self._objective = Objective(loss, len(names), engine.device, holder)
+        for one in layers:
+            one.bind(engine)
+        adapted = {one.name: one.layer for one in layers if isinstance(one.layer, AdapterLayer)}
+        with comms.world.failing_together():  # A stage's replicas fail as one.
+            for kind in dict.fromkeys(type(one) for one in adapted.values()):
+                kind.attach({n: one for n, one in adapted.items() if type(one) is kind}, engine)
         return built
 
     def _prepare(
@@ -264,6 +289,16 @@ class Pipeline(EngineOwner):
             for kind, end in ((FORWARD, -1), (BACKWARD, 0))
         }
         return f"layer {ends[edge.source].name!r}"
+
+
+def _holder_of(
+    loss: AdapterLoss, names: Sequence[str], warn: Callable[[str], None]
+) -> StageLayer | None:
+    if (layer := loss.layer(warn)) is None:
+        return None
+    if _LOSS in names:
+        raise HpcshardError(f"the loss's parameters are named {_LOSS}.*, so rename layer {_LOSS!r}")
+    return StageLayer(_LOSS, len(names), lambda _: layer, 0)
 
 
 def _settings(rule: Rule, options: Mapping[str, Any]) -> Settings:

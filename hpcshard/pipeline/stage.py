@@ -1,20 +1,21 @@
 """What a stage computes: the user's layers, chunks of them, and the work of each task."""
 
 import contextlib
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from hpcshard.core.checks import is_scalar, listed
+from hpcshard.core.checks import is_scalar, listed, non_negative
 from hpcshard.core.dtypes import Array, Gradients
 from hpcshard.core.errors import HpcshardError
 from hpcshard.core.microbatch import Microbatch, random_stream, stream_of
 from hpcshard.device.interface import Device
 from hpcshard.pipeline.executor import Work, error_in
-from hpcshard.pipeline.p2p import normalized
+from hpcshard.pipeline.p2p import Weighted, normalized
 from hpcshard.pipeline.schedules import BACKWARD, FORWARD, REPORT, WEIGHTS, task_name
 from hpcshard.sharding.bucketer import GradBucketer
 from hpcshard.sharding.engine import Engine
@@ -54,6 +55,10 @@ def device_of(context: Context) -> str:
     return context._device
 
 
+def microbatch_of(context: Context) -> Microbatch:
+    return context._microbatch
+
+
 def is_model_input(context: Context, x: Activation) -> bool:
     """Whether `x` is what `load` gave, whose gradient nothing needs."""
     return x is context._model_input
@@ -84,11 +89,41 @@ Factory: TypeAlias = Callable[[np.random.Generator], Layer]
 """Builds a layer, drawing initial values from the generator, which no placement changes."""
 
 Loss: TypeAlias = Callable[[Activation, Any, float], tuple[Any, Activation]]
-"""(output, target, scale) -> the microbatch's mean loss, and the gradient of scale x that."""
+"""(output, target, scale) -> the microbatch's mean loss, and the gradient of scale x that.
+
+In place of the mean, it may give `(mean, weight)`.
+"""
 
 Load: TypeAlias = Callable[[Microbatch], tuple[Any, Any]]
 Outputs: TypeAlias = dict[str, Any]
 TakeGradients: TypeAlias = Callable[["StageLayer", Gradients], None]
+
+
+class AdapterLayer(ABC):
+    """A layer whose framework keeps more state than `buffers` can say."""
+
+    @abstractmethod
+    def frozen_keys(self) -> list[str]:
+        """Those of `params` that it does not train."""
+
+    @classmethod
+    @abstractmethod
+    def attach(cls, layers: Mapping[str, Any], engine: Engine) -> None:
+        """Register the state of a stage's layers of this kind. Collective over its replicas."""
+
+
+class AdapterLoss(ABC):
+    """A loss that may draw from a framework's generators, and have parameters."""
+
+    @abstractmethod
+    def layer(self, warn: Callable[[str], None]) -> Layer | None:
+        """What holds its parameters, if it has any to train. Only the last stage asks."""
+
+    @abstractmethod
+    def score(
+        self, output: Activation, target: Any, scale: float, context: Context
+    ) -> tuple[Any, Activation, Gradients]:
+        """What a Loss returns, and the gradients of its parameters."""
 
 
 class StageLayer:
@@ -103,13 +138,15 @@ class StageLayer:
                 raise HpcshardError(
                     f"it must return an object with forward and backward, not a {kind}"
                 )
-            _arrays(layer, "buffers")
+            _buffers_of(layer)
             initial = _arrays(layer, "params")
         except Exception as error:
             raise error_in(f"the factory of layer {name!r}", error) from error
         self._names = {key: f"{name}.{key}" for key in initial}
         self.initial = {self._names[key]: values for key, values in initial.items()}
         """The parameters' first values, by their names in the model, until `bind`."""
+        frozen = layer.frozen_keys() if isinstance(layer, AdapterLayer) else ()
+        self.frozen = [self._names[key] for key in frozen]
 
     def bind(self, engine: Engine) -> None:
         """Give the layer views of the engine's weights, and the engine the layer's buffers."""
@@ -117,7 +154,7 @@ class StageLayer:
         if self._names:
             views = engine.views(self._names)
             setattr(self.layer, "params", views)  # noqa: B010 (The protocol leaves it optional.)
-        for key in _arrays(self.layer, "buffers"):
+        for key in _buffers_of(self.layer):
             dump, restore = partial(self._buffer, key), partial(self._restore, engine.device, key)
             engine.buffers[f"{self.name}.{key}"] = Stateful(dump, restore)
 
@@ -197,6 +234,42 @@ class Chunk:
         return dy
 
 
+class Score(NamedTuple):
+    """A microbatch's mean loss or metric."""
+
+    mean: Any
+    weight: float | None
+    """What that is a mean over, unless it is the samples."""
+
+    def weight_of(self, microbatch: Microbatch) -> float:
+        return len(microbatch.indices) if self.weight is None else self.weight
+
+
+@dataclass
+class Objective:
+    """The loss, which follows the model's `layers` layers."""
+
+    loss: Loss
+    layers: int
+    device: Device
+    holder: StageLayer | None
+    """Of its parameters."""
+
+    def score(
+        self, output: Activation, target: Any, scale: float, mb: Microbatch, *, training: bool
+    ) -> tuple[Score, Activation, Gradients]:
+        """With the gradients of the output, and of its own parameters."""
+        try:
+            if isinstance(self.loss, AdapterLoss):
+                context = Context(mb, self.layers, None, training, training, self.device.name)
+                value, gradient, own = self.loss.score(output, target, scale, context)
+                return _score(value), gradient, own
+            value, gradient = _pair(self.loss(output, target, scale), "(mean loss, gradient)")
+            return _score(value), gradient, {}
+        except Exception as error:
+            raise error_in("the loss function", error) from error
+
+
 @dataclass
 class _StageWork:
     """One step's work. Firings beyond this replica's microbatches are padding, and give None."""
@@ -206,11 +279,11 @@ class _StageWork:
     """The number of the model's last chunk."""
     microbatches: Sequence[Microbatch]
     load: Load
-    loss: Loss
+    objective: Objective
 
     def __post_init__(self) -> None:
         self._targets: dict[int, Any] = {}
-        self.losses: list[Any] = [None] * len(self.microbatches)
+        self.scores: list[Score | None] = [None] * len(self.microbatches)
         """Stays None on all stages but the last."""
 
     def _work(self, kinds: Mapping[str, Any]) -> dict[str, Work]:
@@ -222,7 +295,7 @@ class _StageWork:
         return work | {REPORT: self._report}
 
     def _report(self, _: int, /, loss: list[Any]) -> Outputs:
-        self.losses = loss[: len(self.microbatches)]
+        self.scores = loss[: len(self.microbatches)]
         return {}
 
     def _input(self, chunk: int, k: int, activation: Activation) -> Activation:
@@ -242,13 +315,6 @@ class _StageWork:
         except Exception as error:
             raise error_in("the load function", error) from error
 
-    def _score(self, output: Activation, target: Any, scale: float) -> tuple[Any, Activation]:
-        try:
-            value, gradient = _pair(self.loss(output, target, scale), "(mean loss, gradient)")
-            return _number(value), gradient
-        except Exception as error:
-            raise error_in("the loss function", error) from error
-
 
 @dataclass
 class Training(_StageWork):
@@ -257,6 +323,11 @@ class Training(_StageWork):
     engine: Engine
     split: bool
     recompute: bool
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.weights: list[float] = [len(microbatch.indices) for microbatch in self.microbatches]
+        """Those that the loss gives come back to each stage with the gradients."""
 
     def work(self) -> dict[str, Work]:
         kinds = {FORWARD: self._forward, BACKWARD: self._backward, WEIGHTS: self._weights}
@@ -274,35 +345,40 @@ class Training(_StageWork):
             return {"activation": y, "saved": [x]}
         return {"saved": [*kept, y]} if is_last else {"activation": y, "saved": kept}
 
-    def _backward(self, chunk: int, k: int, **inputs: Any) -> Outputs:
-        if not self.split:
-            with self._round(chunk, k) as reduce:
-                return self._gradients(chunk, k, reduce, **inputs)
-        deferred: list[Any] = []
-        outputs = self._gradients(chunk, k, lambda *given: deferred.append(given), **inputs)
-        return outputs | {"deferred": deferred}
-
-    def _gradients(
-        self,
-        chunk: int,
-        k: int,
-        take: TakeGradients,
-        saved: list[Any],
-        gradient: Activation = None,
-        live: None = None,
+    def _backward(
+        self, chunk: int, k: int, saved: list[Any], gradient: Activation = None, live: None = None
     ) -> Outputs:
         """Empties `saved` as it goes, so that each layer's activations are freed in turn."""
+        deferred: list[Any] = []
+        defer = contextlib.nullcontext(lambda *given: deferred.append(given))
+        taking = defer if self.split else self._round(chunk, k)
         if k >= len(self.microbatches):
-            return {}
-        layers, loss = self.chunks[chunk], None
-        if self.recompute:
-            y, saved = layers.forward(saved.pop(), self.microbatches[k], training=True, keep=True)
-            saved += [y] if chunk == self.last else []
-            del y
-        if chunk == self.last:
-            scale = self.engine.counters.loss_scale
-            loss, gradient = self._score(saved.pop(), self._target(k), scale)
-        return {"gradient": layers.backward(saved, gradient, take), "loss": loss}
+            with taking:
+                return {"deferred": deferred}
+        layers, microbatch, score = self.chunks[chunk], self.microbatches[k], None
+        own: Gradients = {}
+        try:  # Ahead of the round, which opens with the weight that the loss gives.
+            if self.recompute:
+                y, saved = layers.forward(saved.pop(), microbatch, training=True, keep=True)
+                saved += [y] if chunk == self.last else []
+                del y
+            if chunk == self.last:
+                scale = self.engine.counters.loss_scale
+                score, gradient, own = self.objective.score(
+                    saved.pop(), self._target(k), scale, microbatch, training=True
+                )
+                gradient = gradient if score.weight is None else Weighted(gradient, score.weight)
+        except Exception:
+            with taking:  # The other replicas are in this round too.
+                raise
+        if is_weighted := isinstance(gradient, Weighted):
+            gradient, self.weights[k] = gradient.gradient, gradient.weight
+        with taking as take:
+            if score and self.objective.holder:
+                take(self.objective.holder, own)
+            gradient = layers.backward(saved, gradient, take)
+        gradient = Weighted(gradient, self.weights[k]) if is_weighted else gradient
+        return {"gradient": gradient, "loss": score, "deferred": deferred}
 
     def _weights(self, chunk: int, k: int, deferred: list[Any], live: None) -> Outputs:
         with self._round(chunk, k) as reduce:
@@ -312,7 +388,7 @@ class Training(_StageWork):
 
     @contextlib.contextmanager
     def _round(self, chunk: int, k: int) -> Iterator[TakeGradients]:
-        weight = len(self.microbatches[k].indices) if k < len(self.microbatches) else 0.0
+        weight = self.weights[k] if k < len(self.weights) else 0.0
         bucketer, device = self.engine.begin_round(weight, chunk), self.engine.device
         try:
             yield lambda layer, gradients: layer.put(gradients, bucketer, device)
@@ -340,18 +416,22 @@ class Evaluation(_StageWork):
             return {"activation": y}
         target = self._target(k)
         if self.metric is None:
-            return {"loss": self._score(y, target, 1.0)[0]}
+            microbatch = self.microbatches[k]
+            return {"loss": self.objective.score(y, target, 1.0, microbatch, training=False)[0]}
         try:
-            return {"loss": _number(self.metric(y, target))}
+            return {"loss": _score(self.metric(y, target))}
         except Exception as error:
             raise error_in("the metric", error) from error
 
 
-def _number(value: Any) -> Any:
+def _score(value: Any) -> Score:
+    weight = None
+    if isinstance(value, tuple) and len(value) == 2:
+        value, weight = value[0], non_negative("the microbatch's weight", value[1])
     if not is_scalar(value):
         found = getattr(value, "shape", type(value).__name__)
         raise HpcshardError(f"it must give one number, the microbatch's mean, but gave: {found}")
-    return value
+    return Score(value, weight)
 
 
 def _pair(result: Any, expected: str) -> tuple[Any, Any]:
@@ -359,6 +439,10 @@ def _pair(result: Any, expected: str) -> tuple[Any, Any]:
         found = f"a tuple of {len(result)}" if isinstance(result, tuple) else type(result).__name__
         raise HpcshardError(f"it must return the pair {expected}, but returned: {found}")
     return result
+
+
+def _buffers_of(layer: Layer) -> Mapping[str, Array]:
+    return {} if isinstance(layer, AdapterLayer) else _arrays(layer, "buffers")
 
 
 def _arrays(layer: Layer, attribute: str) -> Mapping[str, Array]:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -159,14 +160,19 @@ class Engine:
 
         # What adapters register.
         self.stateful: dict[str, Stateful] = {}
-        self.buffers: dict[str, Stateful] = {}
-        """Untrained arrays of this stage that belong with the weights in an export."""
+        self.buffers: ChainMap[str, Stateful] = ChainMap()
+        """Untrained arrays of this stage that belong with the weights in an export. An adapter
+        whose buffers come and go adds a mapping of its own."""
         self.aliases: dict[str, str] = {}
         """Further names of parameters or buffers, which an adapter ties by itself. For exports."""
         self.framework_waits: list[Callable[[], None]] = []
         """Each finishes the work on the weights that a framework has queued on its own streams."""
         self.step_checks: list[Callable[[range], None]] = []
         """Each gets a step's `last_microbatches` before the update, and may raise on all ranks."""
+        self.on_start: list[Callable[[], None]] = []
+        """Each is called once, when the script has set the model up. See `mark_start`."""
+        self.after_step: list[Callable[[], None]] = []
+        """Each is collective over the replicas, and ends a step."""
         self.on_discard: list[Callable[[], None]] = []
         """Each drops the gradients that a framework still has of a step that is given up."""
         self.save_checks: list[Callable[[], None]] = [
@@ -227,16 +233,20 @@ class Engine:
 
     def step(self, rules: Sequence[Rule] | None = None) -> StepResult:
         """Collective. `rules` stands in for the settings', for adapters whose users change them."""
+        self.mark_start()
         with self._all_or_nothing(collective=True):
             if self._overlap:
                 self._overlap.wait_for_all()
             with self.clock.reduce:  # The updater charges its own time.
                 self._reducer.complete()
                 try:
-                    return self._step(rules or self.settings.rules)
+                    result = self._step(rules or self.settings.rules)
                 finally:
                     self._reducer.clear()
                     self._has_part_of_a_round = False
+                for finish in self.after_step:
+                    finish()
+        return result
 
     def _step(self, rules: Sequence[Rule]) -> StepResult:
         before, scaling = self.counters, self.settings.loss_scale
@@ -325,10 +335,10 @@ class Engine:
 
     def abandon_step(self) -> None:
         """As `discard_step`, for a step that the script has given up and may take again."""
-        if self.buffers and self._reducer.has_gradients():
+        if self._reducer.has_gradients() and list(self.buffers):
             self.comms.world.warn(
-                f"step {self.steps_taken} was given up, but buffers such as BatchNorm's keep what "
-                "its forward passes did. For the bits of a clean run, resume from before it"
+                f"step {self.steps_taken} was given up, but buffers may keep what its forward "
+                "passes did. For the bits of a clean run, resume from before it"
             )
         self.discard_step()
 
@@ -356,6 +366,11 @@ class Engine:
 
     def restore(self, counters: Counters, history: ResumeHistory | None = None) -> None:
         self.counters, self.history = counters, history or self.history
+
+    def mark_start(self) -> None:
+        """Note that what changes from now on is the run's doing. A step and a load say so too."""
+        while self.on_start:
+            self.on_start.pop()()
 
     def mark_intact(self) -> None:
         """Note that a whole checkpoint has replaced all state, moments too."""

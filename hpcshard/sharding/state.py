@@ -12,6 +12,12 @@ from hpcshard.sharding.layout import Bucket, Layout
 from hpcshard.sharding.params import FlatParams
 
 WEIGHT, MASTER = "weight", "master"
+MODEL = "model"
+"""Names the Stateful of a framework's model, which a checkpoint may lack.
+
+It dumps a list of records, each with a `kind` and a `name`, and is restored with those of all
+stages. A record of kind "buffer" says that the Stateful restores that buffer, in whatever form.
+"""
 
 
 @dataclass(frozen=True)

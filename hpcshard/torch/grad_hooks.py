@@ -17,9 +17,12 @@ from torch.autograd.function import BackwardCFunction
 from torch.utils.hooks import RemovableHandle
 
 from hpcshard.core.errors import HpcshardError
+from hpcshard.sharding.assignment import Assignment
 from hpcshard.sharding.engine import Engine
 from hpcshard.torch.arrays import as_array, on_current_stream
+from hpcshard.torch.frameworks import check_loss_is_undivided, framework_advice
 from hpcshard.torch.grad_packer import GradPacker
+from hpcshard.torch.running_stats import RunningStats, end_microbatch
 from hpcshard.torch.weight_guard import WeightGuard
 
 DISCARDED = (
@@ -49,6 +52,7 @@ class GradHooks:
         engine: Engine,
         check: Callable[[], None],
         guard: WeightGuard | None,
+        stats: RunningStats | None,
     ) -> None:
         self._parameters, self._engine = list(parameters.values()), engine
         self._ids = set(map(id, self._parameters))
@@ -57,6 +61,8 @@ class GradHooks:
         self._packer = GradPacker(parameters, engine, guard)
         self._placeholders = _placeholders_for(self._parameters)
         self._passes = PassTracker(self._begin_pass, self._end_pass)
+        self._stats, self._rounds = stats, 0
+        self._assignment = Assignment.on(engine.comms.grid, engine.comms.presum)
         self.has_microbatches = False
         """Whether this rank has sent any in this step."""
         self.in_block = False
@@ -65,9 +71,13 @@ class GradHooks:
         self._reset_microbatch()
 
         before, after = _weak_hooks(weakref.ref(self))
-        handles = [p.register_hook(before) for p in parameters.values()]  # type: ignore[no-untyped-call]
-        handles += [p.register_post_accumulate_grad_hook(after) for p in parameters.values()]  # type: ignore[no-untyped-call]
-        self._unhook = weakref.finalize(self, lambda: [handle.remove() for handle in handles])
+        self._after = after
+        first = [p.register_hook(before) for p in parameters.values()]  # type: ignore[no-untyped-call]
+        last = {id(p): p.register_post_accumulate_grad_hook(after) for p in parameters.values()}  # type: ignore[no-untyped-call]
+        self._last_hooks: dict[int, RemovableHandle] = last
+        self._unhook = weakref.finalize(
+            self, lambda: [h.remove() for h in (*first, *last.values())]
+        )
         self._instances.add(self)
 
     def _reset_microbatch(self) -> None:
@@ -133,7 +143,7 @@ class GradHooks:
         self._reset_microbatch()
         if self.has_microbatches:
             self._set_grads(placeholders=False)
-        self.has_microbatches = False
+        self.has_microbatches, self._rounds = False, 0
 
     def drop_gradients(self) -> None:
         """As `forget_step`, for a step that is given up: what is in `.grad` goes too."""
@@ -152,10 +162,19 @@ class GradHooks:
             self._has_arrivals = True
             self._refuse_if_shared_pass()
         # An inner pass may be followed by another that adds to the same gradient.
-        if not self.in_block and not self._passes.has_nested:
+        if not self.in_block and not self._passes.has_nested and self._runs_last(parameter):
             if not self._is_open:
                 self._open_round()
             self._packer.take(parameter, gradient)
+
+    def _runs_last(self, parameter: nn.Parameter) -> bool:
+        """If the script has added a hook, that one needs `.grad` yet. Next time, it runs first."""
+        hooks, handle = parameter._post_accumulate_grad_hooks, self._last_hooks[id(parameter)]
+        if len(hooks) == 1 or next(reversed(hooks)) == handle.id:
+            return True
+        handle.remove()
+        self._last_hooks[id(parameter)] = parameter.register_post_accumulate_grad_hook(self._after)  # type: ignore[no-untyped-call]
+        return False
 
     def _begin_pass(self) -> None:
         self._refuse_if_interrupted()
@@ -188,6 +207,9 @@ class GradHooks:
             loss = None if self._loss is None else as_array(self._loss)
             self._engine.record_microbatch(self._weight, loss)
             self._engine.end_round()
+        number = self._assignment.number(self._comms.replicas.rank, self._rounds)
+        end_microbatch(self._stats, self._engine, number)
+        self._rounds += 1
         failure = self._packer.failure
         self._reset_microbatch()
         self.has_microbatches = True
@@ -199,6 +221,8 @@ class GradHooks:
         with on_current_stream(self._device):
             if not self.has_microbatches:
                 self._require(self._check)
+                if not self._is_explicit:
+                    self._require(check_loss_is_undivided)
                 self._warn_if_meshes_alternate()
             with self._dropping_step_on_error():
                 self._packer.open(self._engine.begin_round(self._weight))
@@ -348,6 +372,7 @@ class ShardedGradient(Tensor):
             "clip_grad_norm_, GradScaler and other code cannot use .grad. To clip, pass "
             "clip_norm= to shard; opt.step() returns .grad_norm. To scale a float16 loss, pass "
             "loss_scale='dynamic' and call opt.backward(loss). Clear gradients only after the step"
+            f"{framework_advice()}"
         )
 
     def __repr__(self) -> str:  # type: ignore[override]

@@ -1,30 +1,50 @@
 """Torch modules and losses as the parts of a Pipeline."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import _engine_run_backward
+from torch.utils._pytree import tree_map_only
 
-from hpcshard.core.dtypes import Array
+from hpcshard.core.dtypes import Array, Gradients
 from hpcshard.core.errors import HpcshardError
 from hpcshard.pipeline.p2p import as_tuple
-from hpcshard.pipeline.stage import Activation, Context, Factory, Loss, device_of, is_model_input
+from hpcshard.pipeline.stage import (
+    Activation,
+    AdapterLayer,
+    AdapterLoss,
+    Context,
+    Factory,
+    Loss,
+    device_of,
+    is_model_input,
+    microbatch_of,
+)
+from hpcshard.sharding.engine import Engine
 from hpcshard.torch.arrays import as_array, as_array_on_same_stream, as_tensor, device_named, moved
-from hpcshard.torch.data import built_seeded, torch_seeded
+from hpcshard.torch.buffers import buffer_facts
+from hpcshard.torch.data import all_seeded, built_seeded, torch_seeded
 from hpcshard.torch.malloc import GradientHeap, return_free_memory, tunes_malloc
-from hpcshard.torch.validation import checked_module
+from hpcshard.torch.model_state import ModelState
+from hpcshard.torch.running_stats import RunningStats
+from hpcshard.torch.tensor_parts import is_dense
+from hpcshard.torch.validation import check_still_frozen, checked_module
 
 _NO_CONTEXT = contextlib.nullcontext()
+_FAR_AHEAD = 1 << 64  # Draws.
 
 
 def layer(build: Callable[..., nn.Module], /, *args: Any, **kwargs: Any) -> Factory:
     """A pipeline layer whose module is `build(*args, **kwargs)`, made only on its own stage.
 
-    Initial weights and dropout are seeded by the pipeline. The backward pass is not split.
+    The pipeline seeds all that it draws from the generators of torch, NumPy and `random`, such as
+    initial weights and dropout. The backward pass is not split.
 
     Args:
         build: A module's class, or a function that returns a module.
@@ -38,43 +58,36 @@ def layer(build: Callable[..., nn.Module], /, *args: Any, **kwargs: Any) -> Fact
         )
 
     def factory(rng: np.random.Generator) -> _ModuleLayer:
-        return _ModuleLayer(built_seeded(lambda: build(*args, **kwargs), rng))
+        with _others_seeded(rng):
+            return _ModuleLayer(built_seeded(lambda: build(*args, **kwargs), rng))
 
     return factory
 
 
-def loss(function: Callable[[Any, Any], Tensor]) -> Loss:
+def loss(function: Callable[[Any, Any], Tensor | tuple[Tensor, Any]]) -> Loss:
     """A pipeline loss whose gradient comes from autograd.
 
     Args:
         function: `(output, target)` -> the microbatch's mean loss, as a tensor of one element.
+            Or `(mean, tokens)`, to weight the microbatch by what the mean is over. If it is a
+            module, its parameters that require a gradient are trained, as `loss.<name>`.
     """
     if not callable(function):
         raise HpcshardError(f"loss needs a function of (output, target), not {function!r}")
-
-    def with_gradient(output: Activation, target: Any, scale: float) -> tuple[Array, Activation]:
-        leaves = _leaves([as_tensor(array) for array in as_tuple(output)], differentiable=True)
-        device = leaves[0].device
-        with _on_pipeline_stream(device), torch.enable_grad():
-            outputs = _shaped_like(output, [_private(leaf) for leaf in leaves])
-            value = function(outputs, _moved(target, device))
-            if not isinstance(value, Tensor) or value.numel() != 1:
-                raise HpcshardError("the loss must be a tensor of one element, the mean")
-            found = _gradients([(value, torch.full_like(value, scale))], leaves)
-            gradients = [_as_gradient(gradient) for gradient in found]
-            mean = as_array_on_same_stream(value.detach().double().reshape(()))
-            return mean, _shaped_like(output, gradients)
-
-    return with_gradient
+    return _AutogradLoss(function)
 
 
-class _ModuleLayer:
+class _ModuleLayer(AdapterLayer):
     """Implements Layer. A tuple of activations becomes the module's positional arguments."""
 
     def __init__(self, module: nn.Module) -> None:
         self._module, self._state = module, checked_module(module)
         self._device: torch.device | None = None
         self._has_run = False
+        self._trained = self._state.parameters
+        self._frozen: dict[str, nn.Parameter] = {}
+        """By full name: those that have no optimizer state since they required no gradient."""
+        self._stats: tuple[RunningStats, Engine] | None = None
         tunes_malloc()  # A bad value is refused here, where all ranks fail together.
 
     @property
@@ -90,24 +103,40 @@ class _ModuleLayer:
 
     @property
     def buffers(self) -> dict[str, Array]:
-        return {name: as_array(buffer) for name, buffer in self._state.buffers().items()}
+        """For a layer of the user's that holds this one. The pipeline itself calls `attach`."""
+        found = self._state.buffers.read().items()
+        return {name: as_array(b) for name, b in found if b is not None and is_dense(b)}
+
+    def frozen_keys(self) -> list[str]:
+        return [key for key, p in self._state.parameters.items() if not p.requires_grad]
+
+    @classmethod
+    def attach(cls, layers: Mapping[str, "_ModuleLayer"], engine: Engine) -> None:
+        frozen = {tensor.name for tensor in engine.layout.tensors if tensor.frozen}
+        for name, one in layers.items():
+            if one._device is None:  # It has no weights.
+                one._place(device_named(engine.device.name))
+            facts = buffer_facts(one._state.buffers.read())
+            engine.comms.replicas.require_same(f"layer {name!r}", facts)
+            own = one._state.parameters
+            one._trained = {key: p for key, p in own.items() if f"{name}.{key}" not in frozen}
+            keys = (key for key in one.frozen_keys() if key not in one._trained)
+            one._frozen = {f"{name}.{key}": own[key] for key in keys}
+        modules = {f"{name}.": one._state for name, one in layers.items()}
+        on_stream = partial(_on_pipeline_stream, device_named(engine.device.name))
+        state = ModelState(modules, engine, on_stream, watch=False)
+        for prefix, stats in state.stats.items():
+            layers[prefix[:-1]]._stats = stats, engine
 
     def forward(self, x: Activation, context: Context) -> tuple[Activation, Any]:
-        if not self._has_run:
-            self._has_run = True
-            if self._device is None:  # It has no weights.
-                self._place(device_named(device_of(context)))
-            return_free_memory()
-        assert self._device is not None
-        if self._state.guard:
-            self._state.guard.release_all()
-        with _on_pipeline_stream(self._device):
-            given = [as_tensor(array) for array in as_tuple(x)]
-            inputs = [moved(tensor, self._device) for tensor in given]
-            leaves = _leaves(inputs, differentiable=context.needs_backward)
-            self._state.check()
-            is_plain = context.training and context.needs_backward and torch.is_grad_enabled()
-            with torch_seeded(context.rng), _NO_CONTEXT if is_plain else self._in_mode(context):
+        device = self.prepare(context)
+        with _on_pipeline_stream(device):
+            given = [_as_input(item) for item in as_tuple(x)]
+            differentiable = context.needs_backward
+            leaves = _leaves(
+                [_moved(item, device) for item in given], differentiable=differentiable
+            )
+            with _seeded(context.rng), self.running(context):
                 y = self._module(*map(_private, leaves))
             outputs = as_tuple(y)
             if not outputs or not all(isinstance(output, Tensor) for output in outputs):
@@ -117,29 +146,64 @@ class _ModuleLayer:
                 )
             arrays = [as_array_on_same_stream(output.contiguous().detach()) for output in outputs]
         if is_model_input(context, x):
-            leaves = [leaf.detach() for leaf in leaves]
-        origins = [tensor.device for tensor in given]
-        return _shaped_like(y, arrays), (isinstance(x, tuple), origins, leaves, outputs)
+            leaves = [None] * len(leaves)
+        origins = [getattr(item, "device", None) for item in given]
+        return _shaped_like(y, arrays), (isinstance(x, tuple), origins, leaves, outputs, context)
 
     def backward(self, saved: Any, dy: Activation) -> tuple[Activation, dict[str, Array]]:
-        is_tuple, origins, leaves, outputs = saved
-        parameters = self._state.parameters
+        is_tuple, origins, leaves, outputs, context = saved
         incoming = () if dy is None else zip(outputs, as_tuple(dy), strict=True)
-        with _on_pipeline_stream(leaves[0].device):
+        assert self._device is not None
+        # Activation checkpointing runs forward passes again, and a hook may draw noise.
+        with _on_pipeline_stream(self._device), _others_seeded(context.rng), self.tracking(context):
             pairs = [
                 (y, _private(moved(as_tensor(g), y.device))) for y, g in incoming if g is not None
             ]
-            found = _gradients(pairs, [*leaves, *parameters.values()])
-            for place, origin in enumerate(origins):  # A NumPy layer needs a NumPy gradient.
-                if (gradient := found[place]) is not None:
-                    found[place] = moved(gradient, origin)
-            for parameter, gradient in zip(parameters.values(), found[len(leaves) :], strict=True):
-                if gradient is not None:
-                    self._heap.before_send(parameter, gradient)
-            gradients = [_as_gradient(gradient) for gradient in found]
-        dx, of_weights = gradients[: len(leaves)], gradients[len(leaves) :]
-        named = zip(parameters, of_weights, strict=True)
-        return tuple(dx) if is_tuple else dx[0], {n: g for n, g in named if g is not None}
+            found, own = self.gradients(pairs, leaves)
+            # A NumPy layer needs a NumPy gradient.
+            dx = [
+                None if gradient is None else _as_gradient(moved(gradient, origin))
+                for gradient, origin in zip(found, origins, strict=True)
+            ]
+        return tuple(dx) if is_tuple else dx[0], own
+
+    def prepare(self, context: Context) -> torch.device:
+        """Get ready for a forward pass, and return the device that it runs on."""
+        if not self._has_run:
+            self._has_run = True
+            if self._device is None:
+                self._place(device_named(device_of(context)))
+            return_free_memory()
+        assert self._device is not None
+        if self._state.guard:
+            self._state.guard.release_all()
+        self._state.check()
+        check_still_frozen(self._frozen)
+        return self._device
+
+    def gradients(
+        self, pairs: Sequence[tuple[Tensor, Tensor]], leaves: Sequence[Any]
+    ) -> tuple[list[Tensor | None], dict[str, Array]]:
+        """Those of the leaves, and of the parameters."""
+        found, own = _gradients(pairs, [*leaves, *self._trained.values()]), {}
+        for (key, parameter), made in zip(self._trained.items(), found[len(leaves) :], strict=True):
+            if made is not None and (gradient := _after_hooks(parameter, made)) is not None:
+                self._heap.before_send(parameter, gradient)
+                own[key] = _as_gradient(gradient)
+        return found[: len(leaves)], own
+
+    def running(self, context: Context) -> contextlib.AbstractContextManager[object]:
+        """A block for a forward pass. Only one that `needs_backward` leaves a trace."""
+        if context.training and context.needs_backward and torch.is_grad_enabled():
+            return self.tracking(context)
+        return self._in_mode(context)
+
+    def tracking(self, context: Context) -> contextlib.AbstractContextManager[object]:
+        """A block whose effect on running statistics belongs to the context's microbatch."""
+        if self._stats is None or not context.needs_backward:
+            return _NO_CONTEXT
+        stats, engine = self._stats
+        return stats.microbatch(engine, microbatch_of(context).number)
 
     def _place(self, device: torch.device) -> None:
         """Move the module. Before its weights are views, since cuDNN's RNNs then copy theirs."""
@@ -151,18 +215,132 @@ class _ModuleLayer:
     def _in_mode(self, context: Context) -> Iterator[None]:
         """Training leaves each submodule in the mode that it was built in."""
         modes = [] if context.training else [(m, m.training) for m in self._module.modules()]
-        buffers = {} if context.needs_backward else self._state.buffers()
-        kept = {name: buffer.clone() for name, buffer in buffers.items()}
+        state, is_undone = self._state, not context.needs_backward
+        buffers = state.buffers.read() if is_undone else {}
+        kept = {name: None if b is None else b.detach().clone() for name, b in buffers.items()}
+        extra = state.extra_states() if is_undone and context.training else {}
         try:
             if modes:
                 self._module.eval()
-            with torch.set_grad_enabled(context.needs_backward):
+            with torch.set_grad_enabled(context.needs_backward), self.tracking(context):
                 yield
         finally:
             for module, training in modes:
                 module.training = training
             for name, values in kept.items():
-                self._state.set_buffer(name, values)
+                state.buffers.set(name, values)
+            for name, plain in extra.items():
+                state.set_extra_state(name, plain)
+
+
+class _AutogradLoss(AdapterLoss):
+    """Implements Loss. Called as one, by a loss of the user's that holds it, it trains nothing."""
+
+    def __init__(self, function: Callable[[Any, Any], Any]) -> None:
+        self._function = function
+        self._layer: _ModuleLayer | None = None
+        self._warn: Callable[[str], None] | None = None
+        """Until the first training microbatch."""
+
+    def __call__(self, output: Activation, target: Any, scale: float) -> tuple[Any, Activation]:
+        value, gradient, _ = self._score(output, target, scale, None)
+        return value, gradient
+
+    def layer(self, warn: Callable[[str], None]) -> _ModuleLayer | None:
+        module, self._warn = self._function, warn
+        if isinstance(module, nn.Module) and any(p.requires_grad for p in module.parameters()):
+            self._layer = _ModuleLayer(module)
+        return self._layer
+
+    def score(
+        self, output: Activation, target: Any, scale: float, context: Context
+    ) -> tuple[Any, Activation, Gradients]:
+        with all_seeded(context.rng):
+            return self._score(output, target, scale, context)
+
+    def _score(
+        self, output: Activation, target: Any, scale: float, context: Context | None
+    ) -> tuple[Any, Activation, Gradients]:
+        leaves = _leaves([_as_input(array) for array in as_tuple(output)], differentiable=True)
+        layer = self._layer if context else None
+        device = layer.prepare(context) if layer and context else leaves[0].device
+        running = layer.running(context) if layer and context else _NO_CONTEXT
+        with _on_pipeline_stream(device), running, torch.enable_grad():
+            outputs = _shaped_like(output, [_private(leaf).to(device) for leaf in leaves])
+            result = self._function(outputs, _moved(target, device))
+            is_pair = isinstance(result, tuple) and len(result) == 2
+            value, weight = result if is_pair else (result, None)
+            if not isinstance(value, Tensor) or value.numel() != 1:
+                raise HpcshardError(
+                    "the loss must be a tensor of one element, the mean, or a pair (mean, tokens)"
+                )
+            self._warn_of_untrained(value)
+            pairs = [(value, torch.full_like(value, scale))]
+            is_training = context is not None and context.training
+            found, own = (
+                layer.gradients(pairs, leaves)
+                if layer and is_training
+                else (_gradients(pairs, leaves), {})
+            )
+            gradients = _shaped_like(output, [_as_gradient(gradient) for gradient in found])
+            mean = as_array_on_same_stream(value.detach().double().reshape(()))
+        if isinstance(weight, Tensor) and weight.numel() == 1:
+            weight = weight.item()
+        return (mean, weight) if is_pair else mean, gradients, own
+
+    def _warn_of_untrained(self, value: Tensor) -> None:
+        warn, self._warn = self._warn, None
+        module = self._function
+        own = set(module.parameters()) if isinstance(module, nn.Module) else set()
+        if warn and any(parameter not in own for parameter in _parameters_behind(value)):
+            warn(
+                "the loss function uses parameters that require a gradient, but the pipeline does "
+                "not train them. Pass loss() a module that holds them, or else freeze them"
+            )
+
+
+def _parameters_behind(value: Tensor) -> Iterator[nn.Parameter]:
+    nodes = [value.grad_fn] if value.grad_fn else []
+    seen = set(nodes)
+    for node in nodes:
+        if isinstance(leaf := getattr(node, "variable", None), nn.Parameter):
+            yield leaf
+        following = {found for found, _ in node.next_functions if found} - seen
+        nodes += following
+        seen |= following
+
+
+@contextlib.contextmanager
+def _seeded(rng: np.random.Generator) -> Iterator[None]:
+    """As `all_seeded`, but torch's seed is the generator's first draw, as digests depend on."""
+    with _others_seeded(rng), torch_seeded(rng):
+        yield
+
+
+@contextlib.contextmanager
+def _others_seeded(rng: np.random.Generator) -> Iterator[None]:
+    """As `all_seeded`, from far ahead in the generator's stream, which stays where it is."""
+    bits: Any = rng.bit_generator
+    state = bits.state
+    bits.advance(_FAR_AHEAD)
+    with all_seeded(rng):
+        bits.state = state
+        yield
+
+
+def _after_hooks(parameter: nn.Parameter, gradient: Tensor) -> Tensor | None:
+    """Autograd runs a post-accumulate hook only for a gradient that it leaves in `.grad`."""
+    if not (hooks := parameter._post_accumulate_grad_hooks):
+        return gradient
+    parameter.grad = _private(gradient)
+    try:
+        with torch.no_grad():
+            for hook in list(hooks.values()):
+                hook(parameter)
+        changed: Tensor | None = parameter.grad
+        return changed
+    finally:
+        parameter.grad = None
 
 
 def _on_pipeline_stream(device: torch.device) -> contextlib.AbstractContextManager[object]:
@@ -177,11 +355,12 @@ def _on_pipeline_stream(device: torch.device) -> contextlib.AbstractContextManag
 
 
 def _gradients(
-    pairs: Sequence[tuple[Tensor, Tensor]], inputs: Sequence[Tensor]
+    pairs: Sequence[tuple[Tensor, Tensor]], inputs: Sequence[Any]
 ) -> list[Tensor | None]:
     """For each input, its gradient or None. `pairs` has outputs and theirs."""
     pairs = [pair for pair in pairs if pair[0].requires_grad]
-    wanted = tuple(tensor for tensor in inputs if tensor.requires_grad)
+    is_wanted = [isinstance(item, Tensor) and item.requires_grad for item in inputs]
+    wanted = tuple(itertools.compress(inputs, is_wanted))
     if not pairs or not wanted:
         return [None] * len(inputs)
     outputs, output_gradients = zip(*pairs, strict=True)
@@ -197,7 +376,7 @@ def _gradients(
             outputs, output_gradients, False, False, wanted, True, accumulate_grad=False
         )
     )
-    return [next(found) if tensor.requires_grad else None for tensor in inputs]
+    return [next(found) if yes else None for yes in is_wanted]
 
 
 def _as_gradient(gradient: Tensor | None) -> Array | None:
@@ -208,21 +387,35 @@ def _as_gradient(gradient: Tensor | None) -> Array | None:
     return as_array_on_same_stream(gradient.contiguous())
 
 
-def _leaves(tensors: Sequence[Tensor], *, differentiable: bool) -> list[Tensor]:
-    return [t.requires_grad_(differentiable and t.is_floating_point()) for t in tensors]
+def _as_input(item: Any) -> Any:
+    """The model's own input and output may be anything."""
+    if isinstance(item, Tensor):
+        return item.detach()
+    return as_tensor(item) if hasattr(item, "flags") else item
 
 
-def _private(tensor: Tensor) -> Tensor:
+def _leaves(items: Sequence[Any], *, differentiable: bool) -> list[Any]:
+    for item in items:
+        if isinstance(item, Tensor):
+            item.requires_grad_(differentiable and item.is_floating_point())
+    return list(items)
+
+
+def _private(item: Any) -> Any:
     """A copy that may be changed in place, laid out alike whether or not it crossed a stage."""
-    return tensor.clone(memory_format=torch.contiguous_format)
+    if not isinstance(item, Tensor):
+        return item
+    is_strided = item.layout == torch.strided
+    return item.clone(memory_format=torch.contiguous_format) if is_strided else item.clone()
 
 
-def _moved(target: Any, device: torch.device) -> Any:
-    if isinstance(target, tuple):
-        return tuple(_moved(item, device) for item in target)
-    if isinstance(target, Tensor):
-        return moved(target, device)
-    return moved(as_tensor(target), device) if hasattr(target, "flags") else target
+def _moved(item: Any, device: torch.device) -> Any:
+    """With its tensors on `device`. Arrays become tensors, but not those in lists and dicts."""
+    if isinstance(item, tuple):
+        return tuple(_moved(inner, device) for inner in item)
+    if isinstance(item, Tensor) or hasattr(item, "flags"):
+        return moved(item if isinstance(item, Tensor) else as_tensor(item), device)
+    return tree_map_only(Tensor, lambda tensor: moved(tensor, device), item)
 
 
 def _shaped_like(model: Any, items: Sequence[Any]) -> Any:

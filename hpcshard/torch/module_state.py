@@ -1,11 +1,11 @@
-"""A module's parameters and buffers under their `state_dict` names, kept alike on all ranks."""
+"""A module's parameters, buffers and extra state under their `state_dict` names."""
 
-import math
+import contextlib
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from functools import partial
 from itertools import chain
 from operator import attrgetter, methodcaller
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,20 +14,19 @@ from torch import Tensor, nn
 from hpcshard.core.checks import listed
 from hpcshard.core.dtypes import Array
 from hpcshard.core.errors import HpcshardError
-from hpcshard.device.interface import Device, round_up
-from hpcshard.sharding.engine import Engine
+from hpcshard.core.values import encode, with_arrays
 from hpcshard.sharding.overlap import WaitingViews
-from hpcshard.sharding.state import Stateful
-from hpcshard.torch.arrays import as_array, as_tensor, on_current_stream
+from hpcshard.torch.arrays import as_array, as_tensor
+from hpcshard.torch.buffers import COMPILED_PREFIX, BufferTable
+from hpcshard.torch.plain_state import StateCodec
+from hpcshard.torch.tensor_parts import is_dense
 from hpcshard.torch.weight_guard import WeightGuard
 
-_COMPILED_PREFIX = "_orig_mod."
 _CONVOLUTIONS = (nn.Conv2d, nn.ConvTranspose2d, nn.Conv3d, nn.ConvTranspose3d)
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _TABLES_OF, _VALUES_OF = attrgetter("_modules", "_parameters"), methodcaller("values")
 _DTYPE_OF = attrgetter("dtype")
-_MESSAGE_BYTES = 1 << 26  # Bounds the memory of the flat copy, and keeps MPI's counts small.
-_ALIGNMENT = 16  # The size of the widest dtype.
+_EXTRA_STATE = "_extra_state"
 
 
 class ModuleState:
@@ -35,15 +34,32 @@ class ModuleState:
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
-        self.aliases: dict[str, str] = {}
-        """Each further name of a shared parameter or buffer, with its first."""
-        self.unsaved: list[str] = []
-        """Entries of the state_dict that are neither parameters nor buffers."""
-        self._buffers: dict[str, tuple[nn.Module, str]] = {}
-        """By owner and attribute, since a module may assign a buffer anew."""
-        self.parameters = self._read_state_dict()
+        names: defaultdict[int, list[str]] = defaultdict(list)
+        entries = model.state_dict(keep_vars=True)
+        for key, value in entries.items():
+            names[id(value)].append(key.replace(COMPILED_PREFIX, ""))
+        self.parameters = {names.get(id(p), [path])[0]: p for path, p in model.named_parameters()}
+        self.aliases = {
+            alias: name for name, p in self.parameters.items() for alias in names[id(p)][1:]
+        }
+        """Each further name of a shared parameter, with its first."""
+        places = {id(p): (m, key) for m in model.modules() for key, p in m._parameters.items()}
+        self.places = {name: places[id(p)] for name, p in self.parameters.items()}
+        """Each parameter's module, and its attribute there."""
+        self.buffers = BufferTable(model, names)
+        self.with_extra_state = {
+            f"{path}.{_EXTRA_STATE}".lstrip(".").replace(COMPILED_PREFIX, ""): module
+            for path, module in model.named_modules()
+            if type(module).get_extra_state is not nn.Module.get_extra_state
+        }
+        for tensor in chain(model.parameters(), model.buffers()):
+            names.pop(id(tensor), None)
+        self.unsaved = [n for n in chain(*names.values()) if not n.endswith(_EXTRA_STATE)]
+        """The other entries of the state_dict."""
+        self.views = list(_views_of_parameters(model))
+        """The attributes that share a parameter's memory, until `adopt`."""
         self.device = next((p.device for p in self.parameters.values()), torch.device("cpu"))
-        self._adopted: list[tuple[object, ...]] = []
+        self._adopted: set[tuple[object, ...]] = set()
         self._modules: list[nn.Module] = []
         self._members: list[Tensor] = []
         self._fingerprint: list[object] | None = None
@@ -63,47 +79,52 @@ class ModuleState:
         for name, parameter in self.parameters.items():
             parameter.data = as_tensor(views[name])
         self._members = list(self.model.parameters())
-        self._adopted = [_placement(parameter) for parameter in self._members]
+        self.device = next((p.device for p in self._members), self.device)
+        self._adopted = {_placement(parameter) for parameter in self._members}
         self._store_fingerprint()
 
     def check(self) -> None:
         """Raise unless the model still computes with the weights that are trained."""
         if self._fingerprint == self._current_fingerprint():
             return
-        if self._adopted == [_placement(parameter) for parameter in self.model.parameters()]:
-            self._store_fingerprint()  # A module was wrapped, say, or one without weights replaced.
+        if self._adopted == {_placement(parameter) for parameter in self.model.parameters()}:
+            self._store_fingerprint()  # A module was wrapped, say, or a weight pruned.
             return
-        known, present = set(self._adopted), dict(self.model.named_parameters())
+        known, present = self._adopted, dict(self.model.named_parameters())
         changed = [name for name, found in present.items() if _placement(found) not in known]
         what = f"{listed(changed, 3)} moved or changed" if changed else "parameters were removed"
         raise HpcshardError(
             f"{what} after sharding, so the model no longer holds the weights that are trained. "
-            "Call .to(), .half(), load_state_dict(assign=True) and the like, and add or share "
-            "layers, before sharding. A weight belongs to the latest optimizer sharded with it"
+            "Call .to(), .half(), weight_norm, load_state_dict(assign=True) and the like, and add "
+            "or share layers, before sharding. Call prune.remove after the last save. A weight "
+            "belongs to the latest optimizer sharded with it"
         )
 
-    def buffers(self) -> dict[str, Tensor]:
-        return {name: self.buffer(name) for name in self._buffers}
+    def reparametrized(self) -> dict[str, tuple[str, str]]:
+        """The parameters that have left their attribute: how, and the name that they have now."""
+        found: dict[str, tuple[str, str]] = {}
+        for name, (owner, key) in self.places.items():
+            parameter = self.parameters[name]
+            if key not in owner._parameters:
+                how = "pruned" if f"{key}_mask" in owner._buffers else "parametrized"
+                for path, other in owner.named_parameters():
+                    if other is parameter:
+                        found[name] = how, name[: name.rfind(".") + 1] + path
+        return found
 
-    def buffer(self, name: str) -> Tensor:
-        buffer: Tensor = getattr(*self._buffers[name])
-        return buffer
+    def extra_states(self) -> dict[str, Any]:
+        """Copies, as plain values, of those that a checkpoint can hold and bring back."""
+        states = {}
+        for name, module in self.with_extra_state.items():
+            if type(module).set_extra_state is not nn.Module.set_extra_state:
+                with contextlib.suppress(HpcshardError):
+                    plain = StateCodec(self.device, {}).plain(name, module.get_extra_state())
+                    encode(name, plain, lambda _: "")
+                    states[name] = with_arrays(plain, np.copy)
+        return states
 
-    def set_buffer(self, name: str, values: Tensor) -> None:
-        buffer = self.buffer(name)
-        if _can_take(buffer, values):
-            buffer.data.copy_(values)
-        else:
-            buffer.data = values.to(buffer.device, copy=True)
-
-    def stateful_buffers(self) -> dict[str, Stateful]:
-        def dump(name: str) -> Array:
-            return as_array(self.buffer(name).cpu())
-
-        def restore(name: str, array: Array) -> None:
-            self.set_buffer(name, as_tensor(array))
-
-        return {n: Stateful(partial(dump, n), partial(restore, n)) for n in self._buffers}
+    def set_extra_state(self, name: str, plain: Any) -> None:
+        self.with_extra_state[name].set_extra_state(StateCodec(self.device, {}).revived(plain))
 
     def _store_fingerprint(self) -> None:
         self._modules = list(self.model.modules())
@@ -120,30 +141,22 @@ class ModuleState:
                 *chain.from_iterable(map(Tensor.size, self._members)),
             ]
 
-    def _read_state_dict(self) -> dict[str, nn.Parameter]:
-        """Fills the tables of names, and returns the parameters."""
-        parameters = {id(p): (name, p) for name, p in self.model.named_parameters()}
-        owners = {
-            id(buffer): (module, key)
-            for module in self.model.modules()
-            for key, buffer in module.named_buffers(recurse=False)
-        }
-        names: dict[int, str] = {}
-        for key, value in self.model.state_dict(keep_vars=True).items():
-            name = key.replace(_COMPILED_PREFIX, "")
-            if id(value) not in parameters and id(value) not in owners:
-                self.unsaved.append(name)
-            elif names.setdefault(id(value), name) != name:
-                self.aliases[name] = names[id(value)]
-            elif id(value) in owners:
-                self._buffers[name] = owners[id(value)]
-        return {names.get(key, name): p for key, (name, p) in parameters.items()}
+
+def _views_of_parameters(model: nn.Module) -> Iterator[str]:
+    taken = {_storage_of(parameter) for parameter in model.parameters()} - {None}
+    for prefix, module in model.named_modules():
+        # Such a hook, spectral_norm's for one, sets the module's attributes anew.
+        attributes = {} if module._forward_pre_hooks else vars(module)
+        for key, value in (*attributes.items(), *module._buffers.items()):
+            held = value.values() if type(value) is dict else value
+            items = held if type(value) in (dict, list, tuple) and key[:1] != "_" else [value]
+            if any(type(item) is Tensor and _storage_of(item) in taken for item in items):
+                yield f"{prefix}.{key}".lstrip(".")
 
 
-def _can_take(buffer: Tensor, values: Tensor) -> bool:
-    """Whether the values can be copied into the buffer's own memory."""
-    is_alike = buffer.shape == values.shape and buffer.dtype == values.dtype
-    return is_alike and 0 not in buffer.stride()
+def _storage_of(tensor: Tensor) -> int | None:
+    has_one = is_dense(tensor) and tensor.numel()
+    return tensor.untyped_storage().data_ptr() if has_one else None
 
 
 def _placement(parameter: Tensor) -> tuple[object, ...]:
@@ -164,113 +177,3 @@ def _channels_last_input(module: Any, arguments: tuple[Any, ...]) -> tuple[Any, 
         first, *others = arguments
         return (first.to(memory_format=_CHANNELS_LAST[first.ndim]), *others)
     return arguments
-
-
-class _TensorMeta(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-
-class _Message:
-    """Some buffers in one flat array. Its first byte says whether they no longer fit it."""
-
-    def __init__(self, metas: Mapping[str, _TensorMeta], device: Device) -> None:
-        sizes = [round_up(meta.nbytes, _ALIGNMENT) for meta in metas.values()]
-        self.flat = device.zeros(_ALIGNMENT + sum(sizes), np.dtype(np.uint8))
-        data, start = as_tensor(self.flat), _ALIGNMENT
-        self.is_outdated = data[0]
-        # Torch copies a list of tensors in one launch only if they have one dtype.
-        self._places: dict[torch.dtype, dict[str, Tensor]] = {}
-        for (name, meta), size in zip(metas.items(), sizes, strict=True):
-            place = data[start : start + meta.nbytes].view(meta.dtype).view(meta.shape)
-            self._places.setdefault(meta.dtype, {})[name] = place
-            start += size
-
-    def pack(self, buffers: Mapping[str, Tensor]) -> None:
-        for places in self._places.values():
-            torch._foreach_copy_([*places.values()], [buffers[name].data for name in places])
-
-    def unpack(self, buffers: Mapping[str, Tensor], module: ModuleState) -> None:
-        for places in self._places.values():
-            targets, sources = [], []
-            for name, place in places.items():
-                if _can_take(buffers[name], place):
-                    targets.append(buffers[name].data)
-                    sources.append(place)
-                else:
-                    module.set_buffer(name, place)
-            if targets:
-                torch._foreach_copy_(targets, sources)
-
-
-class BufferBroadcast:
-    """Gives every replica the buffers of the first, which has a microbatch in every step.
-
-    All replicas must start with the same shapes and dtypes. These travel only when they change.
-    """
-
-    def __init__(self, module: ModuleState, engine: Engine) -> None:
-        self._module, self._transport = module, engine.transport
-        self._replicas, self._device = engine.comms.replicas, engine.device
-        self._expect(_metas_of(module.buffers()))
-
-    def share(self) -> None:
-        """Collective."""
-        if self._replicas.size == 1 or not self._expected:
-            return
-        buffers = self._module.buffers()
-        with on_current_stream(self._device):
-            if not self._send(buffers):
-                self._expect(self._replicas.broadcast(_metas_of(buffers)))
-                self._send(buffers)
-            self._device.synchronize()  # As the weights are, they are complete for any stream.
-
-    def _expect(self, metas: dict[str, _TensorMeta]) -> None:
-        self._expected, self._batches = list(metas.values()), list(_batches(metas))
-        self._kept: _Message | None = None
-
-    def _send(self, buffers: Mapping[str, Tensor]) -> bool:
-        """Returns False, on every replica, if the first one's buffers changed shape or dtype."""
-        is_first = self._replicas.rank == 0
-        has_changed = is_first and self._expected != [(b.shape, b.dtype) for b in buffers.values()]
-        for batch in self._batches:
-            message = self._kept or _Message(batch, self._device)
-            if len(self._batches) == 1 and message.flat.size <= _MESSAGE_BYTES:
-                self._kept = message
-            if has_changed:
-                message.is_outdated.fill_(1)
-            elif is_first:
-                message.pack(buffers)
-            for start in range(0, message.flat.size, _MESSAGE_BYTES):
-                self._transport.broadcast(
-                    self._replicas, message.flat[start : start + _MESSAGE_BYTES]
-                )
-            if has_changed or (not is_first and message.is_outdated.item()):
-                return False
-            if not is_first:
-                message.unpack(buffers, self._module)
-        return True
-
-
-def _metas_of(buffers: Mapping[str, Tensor]) -> dict[str, _TensorMeta]:
-    return {
-        name: _TensorMeta(tuple(buffer.shape), buffer.dtype) for name, buffer in buffers.items()
-    }
-
-
-def _batches(metas: Mapping[str, _TensorMeta]) -> Iterator[dict[str, _TensorMeta]]:
-    """Each fits one message, or else is one buffer."""
-    batch: dict[str, _TensorMeta] = {}
-    size = _ALIGNMENT
-    for name, meta in metas.items():
-        room = round_up(meta.nbytes, _ALIGNMENT)
-        if batch and size + room > _MESSAGE_BYTES:
-            yield batch
-            batch, size = {}, _ALIGNMENT
-        batch[name] = meta
-        size += room
-    yield batch

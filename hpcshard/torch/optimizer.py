@@ -17,10 +17,14 @@ from hpcshard.sharding.engine import Engine, StepResult
 from hpcshard.sharding.state import Stateful
 from hpcshard.sharding.tuning import make_engine
 from hpcshard.torch.arrays import on_current_stream, wait_for_torch
+from hpcshard.torch.buffers import buffer_facts
+from hpcshard.torch.frameworks import framework_advice
 from hpcshard.torch.grad_hooks import DISCARDED, GradHooks
 from hpcshard.torch.local_training import LocalTrainingCheck
 from hpcshard.torch.malloc import return_free_memory, tunes_malloc
-from hpcshard.torch.module_state import BufferBroadcast, ModuleState
+from hpcshard.torch.model_state import ModelState
+from hpcshard.torch.module_state import ModuleState
+from hpcshard.torch.optimizer_state import OptimizerState
 from hpcshard.torch.param_groups import (
     Member,
     checked_optimizers,
@@ -69,8 +73,7 @@ def shard(
         settings = settings_of(members, module.parameters, options)
         check_mesh(comms, module.device)
         tunes_malloc()  # A bad value is refused before anything changes.
-    kinds = {f"buffer {n!r}": (b.dtype, tuple(b.shape)) for n, b in module.buffers().items()}
-    comms.world.require_same("the model's buffers", kinds)
+    comms.world.require_same("the model's buffers", buffer_facts(module.buffers.read()))
     replicated = [m.kind.__name__ for m in members if m.whole and m.whole.replicated]
     comms.world.require_same("per_tensor", {"the list of other optimizers": replicated})
 
@@ -162,16 +165,18 @@ class TorchOptimizer(Optimizer):
         frozen = set(engine.settings.frozen)
         self.__trained = {name: p for name, p in module.parameters.items() if name not in frozen}
         self.__checks, self.__state = checks, state
+        on_stream = functools.partial(on_current_stream, engine.device)
+        stats = ModelState({"": module}, engine, on_stream, watch=True).stats.get("")
         self.__hooks = hooks = GradHooks(
-            self.__trained, engine, checks.check_backward, module.guard
+            self.__trained, engine, checks.check_backward, module.guard, stats
         )
+        self.__entries = OptimizerState(self, members, module.parameters, engine)
         self.__schedulers = schedulers = SchedulerState(self, members, engine.comms.world.warn)
         self.__local_training = LocalTrainingCheck(module.parameters, frozen, engine.comms.replicas)
         engine.save_checks.insert(0, self.__local_training.check)  # It knows the cause best.
 
         def dump() -> dict[str, Any]:
             module.check()
-            checks.warn_of_new_buffers()
             return schedulers.dump()
 
         engine.stateful["torch"] = Stateful(dump, schedulers.restore)
@@ -179,14 +184,10 @@ class TorchOptimizer(Optimizer):
         for number, member in enumerate(members):
             if member.whole:
                 member.whole.register(engine, f"optimizer{number}")
-        engine.aliases.update(module.aliases)
         if engine.device.kind == "cuda":
             engine.framework_waits.append(functools.partial(wait_for_torch, engine.device))
         if module.guard:
             engine.framework_waits.append(module.guard.release_all)
-        engine.buffers.update(module.stateful_buffers())
-        self.__buffers = BufferBroadcast(module, engine)
-        self.__buffers.share()
 
         self._patch_step_function()  # Adds torch's profiling and step hooks.
         if vars(self).pop("step", None):  # A scheduler has wrapped the serial step.
@@ -292,7 +293,7 @@ class TorchOptimizer(Optimizer):
                 f"pass one state_dict for each of the {len(self.__members)} optimizers that shard "
                 "was given, in a list if there are several"
             )
-        with on_current_stream(self._engine.device):
+        with on_current_stream(self._engine.device), self.__entries.withdrawn():
             self.__state.load(given)
         if self.__joined:
             self.param_groups = groups_of(self.__members)
@@ -304,7 +305,7 @@ class TorchOptimizer(Optimizer):
         has their float32 values by name.
         """
         self._engine.comms.check_same_collective("opt.full_state_dict()")
-        with on_current_stream(self._engine.device):
+        with on_current_stream(self._engine.device), self.__entries.withdrawn():
             state_dicts = self.__state.gather()
         return state_dicts if self.__joined else state_dicts[0]
 
@@ -313,7 +314,7 @@ class TorchOptimizer(Optimizer):
             "each rank holds only a part of this optimizer's state, so it has no state_dict and "
             "cannot be copied or pickled. Save with hpcshard.Run or hpcshard.save(dir, opt), which "
             "include the model and the schedulers. opt.full_state_dict() gathers it for plain "
-            "PyTorch"
+            f"PyTorch{framework_advice()}"
         )
 
     __getstate__ = state_dict
@@ -328,6 +329,7 @@ class TorchOptimizer(Optimizer):
         engine, hooks = self._engine, self.__hooks
         hooks.prepare_step()
         try:
+            self.__entries.apply_edits()
             self.__schedulers.before_step()
             rules = rules_of(self.__members)
             self.__checks.check_step(groups_of(self.__members), rules)
@@ -335,7 +337,7 @@ class TorchOptimizer(Optimizer):
             hooks.refuse(error)
         updates = engine.counters.updates
         try:
-            with on_current_stream(self._engine.device):
+            with on_current_stream(self._engine.device), self.__entries.stepping():
                 result = engine.step(rules)
         except HpcshardError:
             engine.discard_step()
@@ -347,11 +349,8 @@ class TorchOptimizer(Optimizer):
         trained = self.__trained.values()
         for some in trained if torch.__version__ < "2.5" else [trained]:
             torch.autograd.graph.increment_version(some)
-        self.__buffers.share()
         if self.__module.guard:
             self.__module.guard.check_step(skipped=result.skipped)
-        if result.step == 1:  # Now, rather than hours later at the first save.
-            self.__checks.warn_of_new_buffers()
         if not result.skipped:
             self.__checks.warn_of_missed_updates(updates, engine.counters.updates)
         self.__local_training.after_step()

@@ -1,7 +1,9 @@
 """What the adapter refuses or warns of: at `shard`, and in what a script does afterwards."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -15,6 +17,7 @@ from hpcshard.sharding.settings import Settings
 from hpcshard.torch.arrays import TRAINABLE
 from hpcshard.torch.module_state import ModuleState
 from hpcshard.torch.param_groups import ParamGroups
+from hpcshard.torch.tensor_parts import is_supported
 
 # By name, so that torch.distributed need not be imported. Subclasses count.
 _WRAPPERS = {"DataParallel", "DistributedDataParallel", "FullyShardedDataParallel", "FSDPModule"}
@@ -46,19 +49,82 @@ def checked_module(model: nn.Module) -> ModuleState:
             )
     state = ModuleState(model)
     devices: dict[torch.device, str] = {}
-    addresses: dict[int, str] = {}
     for name, parameter in state.parameters.items():
         _check_parameter(name, parameter)
         devices.setdefault(parameter.device, name)
-        if parameter.numel() and (twin := addresses.setdefault(parameter.data_ptr(), name)) != name:
-            raise HpcshardError(
-                f"parameters {twin!r} and {name!r} are different objects with the same memory. "
-                "Tie them by assigning one Parameter to both modules, or clone one"
-            )
     if len(devices) > 1:
         places = ", ".join(f"{name!r} is on {device}" for device, name in devices.items())
         raise HpcshardError(f"a rank's parameters must be on one device, but {places}")
+    _check_own_memory(state.parameters)
+    check_buffers(state.buffers.read())
     return state
+
+
+def _check_own_memory(parameters: Mapping[str, nn.Parameter]) -> None:
+    """Sharding gives each parameter memory of its own, which only frozen ones would not notice."""
+    extents = sorted((*_extent(p), name) for name, p in parameters.items() if p.numel())
+    earlier: list[tuple[int, int, str]] = []
+    for start, end, name in extents:
+        earlier = [other for other in earlier if other[1] > start]
+        for other_start, _, twin in earlier:
+            pair = parameters[twin], parameters[name]
+            matters = other_start == start or any(p.requires_grad for p in pair)
+            if matters and np.shares_memory(_addresses_of(pair[0]), _addresses_of(pair[1])):
+                raise HpcshardError(
+                    f"parameters {twin!r} and {name!r} are different objects with the same memory, "
+                    "or a part of it. Tie them by assigning one Parameter to both modules, take "
+                    "the view inside forward(), or clone one"
+                )
+        earlier.append((start, end, name))
+
+
+def _extent(tensor: Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
+
+
+def _addresses_of(tensor: Tensor) -> HostArray:
+    """An array that lies where the tensor does, on any device. It must never be read."""
+    interface = {
+        "version": 3,
+        "data": (tensor.data_ptr(), True),
+        "shape": tuple(tensor.shape),
+        "strides": tuple(step * tensor.itemsize for step in tensor.stride()),
+        "typestr": f"|V{tensor.itemsize}",
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+def check_buffers(buffers: Mapping[str, Tensor | None]) -> None:
+    for name, buffer in buffers.items():
+        if buffer is not None and not is_supported(buffer):
+            raise HpcshardError(
+                f"buffer {name!r} is a lazy, meta, nested or bit-packed tensor, or a subclass that "
+                "wraps others, so it can be neither sent nor saved. Make it a plain tensor, or "
+                "register it with persistent=False"
+            )
+
+
+def warn_of_loose_state(module: ModuleState, prefix: str, warn: Callable[[str], None]) -> None:
+    if unsaved := [prefix + name for name in module.unsaved]:
+        warn(
+            f"{listed(unsaved)} of the model's state_dict are neither parameters nor "
+            "buffers, so they are not synchronized or saved. Keep them in run.extra"
+        )
+    if views := [prefix + name for name in module.views]:
+        warn(
+            f"{listed(views, 3)} shared memory with a parameter, which sharding moves, and "
+            "will no longer follow it. Take such views inside forward()"
+        )
+
+
+def check_still_frozen(frozen: Mapping[str, nn.Parameter]) -> None:
+    if names := [name for name, parameter in frozen.items() if parameter.requires_grad]:
+        raise HpcshardError(
+            f"{listed(names, 3)} had requires_grad=False at sharding, and so got no optimizer "
+            "state. To unfreeze weights later, freeze them after shard instead of before, or "
+            "after the Pipeline is made"
+        )
 
 
 def _check_parameter(name: str, parameter: nn.Parameter) -> None:
@@ -106,10 +172,7 @@ def check_mesh(comms: ProcessGroups, device: torch.device) -> None:
 
 
 class UsageChecks:
-    """Refuses what may not change after `shard`, and warns of what differs from a serial run.
-
-    Make it while the parameters still have their own memory.
-    """
+    """Refuses what may not change after `shard`, and warns of what differs from a serial run."""
 
     def __init__(
         self, module: ModuleState, groups: ParamGroups, settings: Settings, comms: ProcessGroups
@@ -119,23 +182,11 @@ class UsageChecks:
         held, frozen = {key for keys in self._members for key in keys}, set(settings.frozen)
         self._frozen = {n: p for n, p in module.parameters.items() if n in frozen and id(p) in held}
         """Those that a serial optimizer would start to train if they were unfrozen."""
-        self._buffers = set(_saved_buffers(module.model))
-        self._warned_of_buffers: set[str] = set()
         self._warned_of_zeros = False
         self.expects_zeros = False
         """Whether the script last cleared the gradients with set_to_none=False."""
         self.knows_scale = False
         """Whether the script has asked for the loss scale in this step."""
-        if module.unsaved:
-            self._warn(
-                f"{listed(module.unsaved)} of the model's state_dict are neither parameters nor "
-                "buffers, so they are not synchronized or saved. Keep them in run.extra"
-            )
-        if views := list(_views_of_parameters(module.model)):
-            self._warn(
-                f"{listed(views, 3)} shared memory with a parameter, which sharding moves, and "
-                "will no longer follow it. Take such views inside forward()"
-            )
 
     def check_backward(self) -> None:
         self._module.check()
@@ -147,11 +198,7 @@ class UsageChecks:
 
     def check_step(self, groups: ParamGroups, rules: Sequence[Rule]) -> None:
         self._module.check()
-        if names := [name for name, p in self._frozen.items() if p.requires_grad]:
-            raise HpcshardError(
-                f"{listed(names, 3)} had requires_grad=False at sharding, and so got no optimizer "
-                "state. To unfreeze weights later, freeze them after shard instead of before"
-            )
+        check_still_frozen(self._frozen)
         if _members(groups) != self._members:
             raise HpcshardError(
                 "the optimizer's groups hold other parameters than at sharding. "
@@ -169,17 +216,6 @@ class UsageChecks:
                 "momentum, or make the scheduler that sets one before shard"
             )
 
-    def warn_of_new_buffers(self) -> None:
-        now = _saved_buffers(self._module.model)
-        changed = [name for kind, name in now.items() if kind not in self._buffers]
-        if changed := [name for name in changed if name not in self._warned_of_buffers]:
-            self._warned_of_buffers.update(changed)
-            self._warn(
-                f"buffers {listed(changed, 3)} appeared or changed shape or dtype after sharding, "
-                "so a resume cannot restore them. Give them their final form before shard, "
-                "or register them with persistent=False"
-            )
-
     def warn_of_missed_updates(self, before: HostArray, after: HostArray) -> None:
         """Takes each parameter's count of updates, around a step that was not skipped."""
         if self.expects_zeros and not self._warned_of_zeros and before[before == after].any():
@@ -188,27 +224,6 @@ class UsageChecks:
                 "parameters without a gradient in a step are left alone, as after zero_grad(). "
                 "With set_to_none=False, serial PyTorch would go on applying momentum and decay"
             )
-
-
-def _saved_buffers(model: nn.Module) -> dict[tuple[object, ...], str]:
-    """The name of each, by its place, shape and dtype. A later wrapper changes only names."""
-    return {
-        (id(module), key, buffer.shape, buffer.dtype): f"{prefix}.{key}".lstrip(".")
-        for prefix, module in model.named_modules()
-        for key, buffer in module._buffers.items()
-        if buffer is not None and key not in module._non_persistent_buffers_set
-    }
-
-
-def _views_of_parameters(model: nn.Module) -> Iterator[str]:
-    taken = {p.untyped_storage().data_ptr() for p in model.parameters() if p.numel()}
-    for prefix, module in model.named_modules():
-        # Such a hook, spectral_norm's for one, sets the module's attributes anew.
-        attributes = {} if module._forward_pre_hooks else vars(module)
-        for key, value in (*attributes.items(), *module._buffers.items()):
-            is_plain = type(value) is Tensor and value.layout == torch.strided
-            if is_plain and value.untyped_storage().data_ptr() in taken:
-                yield f"{prefix}.{key}".lstrip(".")
 
 
 def _members(groups: ParamGroups) -> list[list[int]]:

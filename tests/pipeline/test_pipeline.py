@@ -305,3 +305,38 @@ def test_an_overflow_on_one_stage_skips_the_step_on_all(ranks):
         return result.skipped, digest == before[0], pipe.loss_scale / before[1]
 
     assert ranks(4, overflowing) == [(True, True, 0.5)] * 4
+
+
+def test_a_loss_may_weight_its_microbatches(ranks):
+    class Gain:
+        def __init__(self, rng):
+            self.params = {"gain": np.ones(1)}
+
+        def forward(self, x, context):
+            return (x[0] * self.params["gain"], x[1]), x[0]
+
+        def backward(self, x, dy):
+            return (dy[0] * self.params["gain"], None), {"gain": dy[0] * x}
+
+    def loss(y, weight, scale):
+        return (y[0][0] if weight else np.nan, weight), (
+            np.full(1, 1.0 if weight else np.nan),
+            None,
+        )
+
+    def train(stages):
+        mesh = hs.Mesh(pipeline=stages)
+        pipe = hs.Pipeline([Gain] * 2, loss, mesh, rule=hs.SGD(1.0))
+        microbatches = hs.Sampler(5, mesh, batch=5, microbatch=1).at(0)
+
+        def load(mb, offset=0):
+            return (mb.indices * 1.0, mb.indices), int(mb.indices[0]) - offset
+
+        with pytest.raises(hs.HpcshardError, match="the microbatch's weight must be"):
+            pipe.step(microbatches, lambda mb: load(mb, 1))
+        found = pipe.evaluate(microbatches, load), pipe.step(microbatches, load).loss
+        return *found, {float(gain[0]) for gain in pipe.params.values()}
+
+    mean = (1 + 4 + 9 + 16) / 10
+    for count, stages in ((1, 1), (2, 1), (4, 2)):
+        assert ranks(count, train, stages) == [(mean, mean, {1 - mean})] * count

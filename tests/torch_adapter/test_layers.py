@@ -1,5 +1,9 @@
 """Torch modules as the layers of a Pipeline."""
 
+import logging
+import random
+from unittest import mock
+
 import numpy as np
 import pytest
 import safetensors.torch
@@ -9,6 +13,7 @@ from torch.nn import functional
 
 import hpcshard as hs
 import hpcshard.torch
+from hpcshard.checkpoint.index import read_index
 from hpcshard.cli.main import main as command
 from support import torch_models as tm
 
@@ -165,5 +170,170 @@ def test_bad_layers(ranks):
         shared.double()
         with tm.refused("moved or changed after sharding"):
             pipe.step(microbatches, lambda _: (np.ones((2, 2)),) * 2)
+
+    ranks(1, check)
+
+
+X = torch.randn(8, 4, dtype=torch.float64, generator=tm.generator(0))
+LABELS = torch.tensor([0, 1, 2, 3, 0, -100, -100, -100])
+LINEAR = hpcshard.torch.layer(nn.Linear, 4, 4, dtype=torch.float64)
+
+
+def weights_of(pipe):
+    return {name: torch.tensor(array) for name, array in pipe.params.items()}
+
+
+class Head(nn.Linear):
+    """A loss with parameters, which weights each microbatch by its labels."""
+
+    def __init__(self):
+        super().__init__(4, 4, dtype=torch.float64)
+        self.bias.requires_grad_(False)
+
+    def forward(self, y, labels):
+        return functional.cross_entropy(super().forward(y), labels), (labels >= 0).sum()
+
+
+def test_a_loss_with_token_weights_and_parameters_of_its_own(ranks, tmp_path):
+    def train(stages, options, steps, load=None, save=None):
+        mesh, loss = hs.Mesh(pipeline=stages), hpcshard.torch.loss(tm.built(Head))
+        pipe = hs.Pipeline([LINEAR] * 3, loss, mesh, rule=hs.AdamW(1e-2), **options)
+        sampler, first = hs.Sampler(8, mesh, batch=8, microbatch=2), weights_of(pipe)
+        if load:
+            hs.load(load, pipe)
+
+        def data(mb):
+            return X[mb.indices], LABELS[mb.indices]
+
+        def accuracy(y, labels):
+            known = labels >= 0
+            return (labels[known] == 0).double().mean().item(), int(known.sum())
+
+        losses = [pipe.step(sampler.at(step), data).loss for step in steps]
+        scores = [pipe.evaluate(sampler.at(0), data, metric) for metric in (None, accuracy)]
+        if save:
+            hs.save(save, pipe)
+        has_empty = any((data(mb)[1] < 0).all() for step in steps for mb in sampler.at(step))
+        return pipe.digest(), scores, losses, first, weights_of(pipe), has_empty
+
+    ((digest, scores, losses, first, last, has_empty),) = ranks(1, train, 1, {}, range(6))
+    layers = {name: nn.Linear(4, 4).double() for name in "012"}
+    model = nn.ModuleDict(layers | {"loss": Head()})
+    model.load_state_dict(first)
+    opt, expected = torch.optim.AdamW(model.parameters(), 1e-2), []
+    for step in range(7):
+        loss, _ = model["loss"](nn.Sequential(*layers.values())(X), LABELS)
+        expected.append(loss.item())
+        if step < 6:
+            loss.backward(), opt.step(), opt.zero_grad()
+    assert has_empty and [*losses, *scores] == pytest.approx([*expected, 0.4], abs=1e-9)
+    torch.testing.assert_close(last, dict(model.state_dict()), rtol=0, atol=1e-9)
+    ranks(3, train, 3, {"schedule": "zero-bubble"}, range(2), None, tmp_path / "a")
+    ranks(3, train, 1, {"schedule": "interleaved"}, range(2, 4), tmp_path / "a", tmp_path / "b")
+    found = ranks(2, train, 2, {"recompute": True}, range(4, 6), tmp_path / "b")
+    assert [one[:2] for one in found] == [(digest, scores)] * 2
+
+
+def test_all_generators_are_seeded_and_torchs_as_before(ranks):
+    def noise():
+        return 1 + random.random() * np.random.rand() * torch.rand(()).item()
+
+    class Noisy(nn.Linear):
+        def __init__(self):
+            super().__init__(4, 4, dtype=torch.float64)
+            self.bias.data += noise()
+            self.weight.register_hook(lambda gradient: gradient * noise())
+
+        def forward(self, x):
+            return super().forward(x).tanh() * noise()
+
+    def train(stages, recompute):
+        mesh, loss = hs.Mesh(pipeline=stages), hpcshard.torch.loss(lambda y, _: y.sum() * noise())
+        layers = [hpcshard.torch.layer(Noisy)] * 3
+        pipe = hs.Pipeline(layers, loss, mesh, rule=hs.SGD(0.1), recompute=recompute)
+        pipe.step(hs.Sampler(8, mesh, batch=8, microbatch=2).at(0), lambda mb: (X[mb.indices], 0))
+        return pipe.digest()
+
+    def torchs_seeds():
+        seeds, mesh = [], hs.Mesh()
+
+        class Noting(nn.Linear):
+            def __init__(self):
+                super().__init__(4, 4, dtype=torch.float64)
+                seeds.append(torch.initial_seed())
+
+            def forward(self, x):
+                seeds.append(torch.initial_seed())
+                return super().forward(x)
+
+        loss = hpcshard.torch.loss(lambda y, _: y.sum())
+        pipe = hs.Pipeline([hpcshard.torch.layer(Noting)], loss, mesh, rule=hs.SGD(), seed=5)
+        (mb,) = hs.Sampler(8, mesh, batch=8, microbatch=8).at(0)
+        pipe.step([mb], lambda _: (X, 0))
+        streams = np.random.default_rng(5).spawn(1)[0], mb.rng.spawn(1)[0]
+        assert seeds == [stream.integers(1 << 63) for stream in streams]
+
+    assert (
+        len({*ranks(1, train, 1, False), *ranks(2, train, 1, True), *ranks(3, train, 3, True)}) == 1
+    )
+    ranks(1, torchs_seeds)
+
+
+class Stateful(nn.Module):
+    """Takes a dict, and has a frozen weight, a tied one, a hook and all kinds of state."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear, self.calls = nn.Linear(4, 4).double(), 0
+        self.again = self.linear.weight
+        self.linear.bias.requires_grad_(False)
+        self.linear.weight.register_post_accumulate_grad_hook(lambda p: p.grad[0].zero_() is None)
+        self.register_buffer("seen", None)
+
+    def get_extra_state(self):
+        return self.calls
+
+    def set_extra_state(self, calls):
+        self.calls = calls
+
+    def forward(self, batch):
+        self.calls += 1
+        self.seen = torch.ones(1) if self.seen is None else torch.cat([self.seen, self.seen[:1]])
+        return self.linear(batch["x"])
+
+
+def test_a_layers_other_state_is_handled_as_by_shard(ranks, tmp_path):
+    def train(stages, steps, load=None):
+        module, mesh = tm.built(Stateful), hs.Mesh(pipeline=stages)
+        first, loss = module.again.clone(), hpcshard.torch.loss(lambda y, _: y.square().mean())
+        layers = [hpcshard.torch.layer(lambda: module), LINEAR]
+        pipe = hs.Pipeline(layers, loss, mesh, rule=hs.AdamW(0.1), recompute=True)
+        if load:
+            hs.load(load, pipe)
+        microbatches = hs.Sampler(8, mesh, batch=8, microbatch=8).at(0)
+        for _ in range(steps):
+            pipe.step(microbatches, lambda _: ({"x": X, "note": "text"}, None))
+        hs.save(tmp_path / "saved", pipe)
+        module.requires_grad_(True)
+        with tm.refused("'0.linear.bias' had requires_grad=False"):
+            pipe.step(microbatches, lambda _: ({"x": X}, None))
+        if "0" in pipe.layers:
+            assert (module.again == first).all(dim=1).tolist() == [False] * 4
+            torch.testing.assert_close(module.again[0], first[0] * 0.999**module.calls)
+            return module.calls, len(module.seen)
+
+    assert ranks(2, train, 1, 2) == [(2, 2)] * 2
+    assert ranks(2, train, 2, 1, tmp_path / "saved") == [(3, 3), None]
+    index = read_index(tmp_path / "saved")
+    assert list(index.frozen) == ["0.linear.bias"] and index.ties == {"0.linear.weight": "0.again"}
+
+
+def test_parameters_that_a_loss_function_only_refers_to_are_warned_of(ranks):
+    def check():
+        mesh, head = hs.Mesh(), Head()
+        pipe = hs.Pipeline([LINEAR], hpcshard.torch.loss(head.forward), mesh, rule=hs.SGD())
+        with mock.patch.object(logging.getLogger("hpcshard"), "warning") as warning:
+            pipe.step(hs.Sampler(8, mesh, batch=8, microbatch=4).at(0), lambda _: (X, LABELS))
+        assert warning.call_count == 1 and "does not train them" in warning.call_args.args[1]
 
     ranks(1, check)

@@ -157,7 +157,8 @@ def test_a_serial_optimizers_state_is_taken_over(ranks):
                 for model, opt in ((used, used_opt), (loaded, loaded_opt)):
                     tm.sharded_step(model, opt, step)
                     tm.assert_close(model, reference)
-                    assert not opt.state
+                    moments = [t for entry in opt.state.values() for t in entry.values() if t.ndim]
+                    assert moments and all("sharded" in repr(tensor) for tensor in moments)
 
     ranks(3, check)
 

@@ -220,9 +220,11 @@ def test_every_rank_gets_the_first_ones_weights_and_buffers(ranks):
         opt = hs.torch.shard(model, tm.adamw(model), mesh)
         torch.testing.assert_close(model.state_dict(), reference.state_dict(), rtol=0, atol=0)
         tm.sharded_step(model, opt, 0)
-        reference(0, 0), reference(0, 2)
-        torch.testing.assert_close(list(model.buffers()), list(reference.buffers()), rtol=0, atol=0)
-        assert model.net[1].num_batches_tracked == 2
+        reference(0, 0), reference(0, 1), reference(0, 2)
+        torch.testing.assert_close(
+            list(model.buffers()), list(reference.buffers()), rtol=0, atol=1e-14
+        )
+        assert model.net[1].num_batches_tracked == 3
 
     ranks(2, check)
 

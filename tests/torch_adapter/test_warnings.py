@@ -6,7 +6,6 @@ from unittest import mock
 
 import torch
 from torch import nn
-from torch.nn.utils import prune
 
 import hpcshard as hs
 from support import torch_models as tm
@@ -25,25 +24,9 @@ def test_views_of_weights(ranks):
         model = nn.Sequential(nn.Linear(2, 2), nn.utils.spectral_norm(nn.Linear(2, 2)))
         model.tied, model.copied = model[0].weight.t(), model[0].weight.clone()
         model[0].register_buffer("last", model[0].bias.data[1:])
-        with warned("'tied', '0.last' shared memory with a parameter"):
+        model.rows = [model[0].weight.data[0]]
+        with warned("'tied', 'rows', '0.last' shared memory with a parameter"):
             hs.torch.shard(model, tm.adamw(model))
-
-    ranks(1, check)
-
-
-def test_buffers_that_appear_or_change(ranks, tmp_path):
-    def check():
-        model, opt = tm.sharded(tm.ConvNet)
-        model.register_buffer("cache", torch.ones(2), persistent=False)
-        model.register_buffer("late", torch.ones(2))
-        with warned("buffers 'late' appeared or changed"):
-            tm.sharded_step(model, opt, 0)
-        prune.l1_unstructured(model.net[0], "weight", 0.5)
-        model.net[1].num_batches_tracked = torch.zeros(3)
-        with warned("buffers 'net.0.weight_mask', 'net.1.num_batches_tracked' appeared"):
-            hs.save(tmp_path / "first", opt)
-            model.late = torch.ones(3)
-            hs.save(tmp_path / "second", opt)
 
     ranks(1, check)
 
@@ -84,16 +67,16 @@ def test_buffers_travel_in_one_message_and_are_pickled_only_when_they_change(ran
                 mock.patch.object(link, "broadcast", wraps=link.broadcast) as flat,
                 mock.patch.object(replicas, "broadcast", wraps=replicas.broadcast) as pickled,
             ):
-                opt._TorchOptimizer__buffers.share()
+                opt.step()
             expected = values(seed, length_on_first)
             torch.testing.assert_close(list(model.buffers()), expected, rtol=0, atol=0)
             return flat.call_count, pickled.call_count
 
         assert messages_and_pickles(10, 5, 5) == (1, 0)
         assert messages_and_pickles(20, 5, 4) == (1, 0)
-        assert messages_and_pickles(30, 7, 5) == (2, 1)
+        assert messages_and_pickles(30, 7, 5) == (1, 1)
         assert messages_and_pickles(40, 7, 7) == (1, 0)
-        with mock.patch("hpcshard.torch.module_state._MESSAGE_BYTES", 64):
+        with mock.patch("hpcshard.torch.buffers._MESSAGE_BYTES", 64):
             for seed, length, pickles in ((50, 9, 1), (60, 9, 0), (70, 2, 1)):
                 messages, pickled = messages_and_pickles(seed, length, 9)
                 assert messages > 2 and pickled == pickles

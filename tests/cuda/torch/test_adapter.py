@@ -258,7 +258,7 @@ def test_a_step_leaves_no_gradient_in_torchs_memory(ranks):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_buffers_follow_the_first_rank_and_are_saved(ranks, tmp_path, path, dtype):
+def test_running_statistics_take_in_every_microbatch_and_are_saved(ranks, tmp_path, path, dtype):
     def train():
         with gpu.using(path), tg.on_side_stream():
             model, opt, step = language(dtype)
@@ -272,7 +272,7 @@ def test_buffers_follow_the_first_rank_and_are_saved(ranks, tmp_path, path, dtyp
         return tg.on_host(model)
 
     first, *others = ranks(3, train)
-    assert first["norm.num_batches_tracked"] == 4 and first["norm.running_mean"].any()
+    assert first["norm.num_batches_tracked"] == 8 and first["norm.running_mean"].any()
     for found in (*others, *ranks(2, load)):
         tg.assert_equal(found, first)
 
@@ -302,7 +302,7 @@ def test_the_host_does_not_wait_for_each_buffer(ranks):
             opt.step()
         return len(found)
 
-    assert ranks(2, waits, 20) == [0, 1]  # The receiver asks whether their forms have changed.
+    assert ranks(2, waits, 20) == ranks(2, waits, 2)
 
 
 def test_autocast_with_a_dynamic_loss_scale(ranks):
