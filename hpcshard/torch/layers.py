@@ -2,12 +2,14 @@
 
 import contextlib
 import itertools
+import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor, nn
 from torch.autograd.graph import _engine_run_backward
 from torch.utils._pytree import tree_map_only
@@ -29,7 +31,7 @@ from hpcshard.pipeline.stage import (
 from hpcshard.sharding.engine import Engine
 from hpcshard.torch.arrays import as_array, as_array_on_same_stream, as_tensor, device_named, moved
 from hpcshard.torch.buffers import buffer_facts
-from hpcshard.torch.data import all_seeded, built_seeded, torch_seeded
+from hpcshard.torch.data import built_seeded, torch_seeded
 from hpcshard.torch.malloc import GradientHeap, return_free_memory, tunes_malloc
 from hpcshard.torch.model_state import ModelState
 from hpcshard.torch.running_stats import RunningStats
@@ -37,7 +39,6 @@ from hpcshard.torch.tensor_parts import is_dense
 from hpcshard.torch.validation import check_still_frozen, checked_module
 
 _NO_CONTEXT = contextlib.nullcontext()
-_FAR_AHEAD = 1 << 64  # Draws.
 
 
 def layer(build: Callable[..., nn.Module], /, *args: Any, **kwargs: Any) -> Factory:
@@ -155,7 +156,7 @@ class _ModuleLayer(AdapterLayer):
         incoming = () if dy is None else zip(outputs, as_tuple(dy), strict=True)
         assert self._device is not None
         # Activation checkpointing runs forward passes again, and a hook may draw noise.
-        with _on_pipeline_stream(self._device), _others_seeded(context.rng), self.tracking(context):
+        with _on_pipeline_stream(self._device), _seeded(context.rng), self.tracking(context):
             pairs = [
                 (y, _private(moved(as_tensor(g), y.device))) for y, g in incoming if g is not None
             ]
@@ -255,7 +256,7 @@ class _AutogradLoss(AdapterLoss):
     def score(
         self, output: Activation, target: Any, scale: float, context: Context
     ) -> tuple[Any, Activation, Gradients]:
-        with all_seeded(context.rng):
+        with _seeded(context.rng):
             return self._score(output, target, scale, context)
 
     def _score(
@@ -312,20 +313,26 @@ def _parameters_behind(value: Tensor) -> Iterator[nn.Parameter]:
 
 @contextlib.contextmanager
 def _seeded(rng: np.random.Generator) -> Iterator[None]:
-    """As `all_seeded`, but torch's seed is the generator's first draw, as digests depend on."""
+    """As `all_seeded`, but torch's seed is the generator's next draw, which digests depend on."""
     with _others_seeded(rng), torch_seeded(rng):
         yield
 
 
 @contextlib.contextmanager
 def _others_seeded(rng: np.random.Generator) -> Iterator[None]:
-    """As `all_seeded`, from far ahead in the generator's stream, which stays where it is."""
-    bits: Any = rng.bit_generator
-    state = bits.state
-    bits.advance(_FAR_AHEAD)
-    with all_seeded(rng):
-        bits.state = state
+    """Seeds NumPy and `random` from the generator's state, with no draw. Every pass pays for it."""
+    seed = xxhash.xxh3_64_intdigest(repr(rng.bit_generator.state).encode())
+    numpy_state: Any = np.random.get_state(legacy=False)
+    python_state = random.getstate()
+    if numpy_state["bit_generator"] == "MT19937":  # NumPy reads a list back far more quickly.
+        numpy_state["state"]["key"] = numpy_state["state"]["key"].tolist()
+    try:
+        np.random.seed(seed >> 32)
+        random.seed(seed)
         yield
+    finally:
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)
 
 
 def _after_hooks(parameter: nn.Parameter, gradient: Tensor) -> Tensor | None:

@@ -269,7 +269,10 @@ def test_all_generators_are_seeded_and_torchs_as_before(ranks):
         loss = hpcshard.torch.loss(lambda y, _: y.sum())
         pipe = hs.Pipeline([hpcshard.torch.layer(Noting)], loss, mesh, rule=hs.SGD(), seed=5)
         (mb,) = hs.Sampler(8, mesh, batch=8, microbatch=8).at(0)
+        np.random.seed(1), random.seed(1), np.random.randn()
         pipe.step([mb], lambda _: (X, 0))
+        assert np.random.randn() == np.random.RandomState(1).randn(2)[1]
+        assert random.random() == random.Random(1).random()
         streams = np.random.default_rng(5).spawn(1)[0], mb.rng.spawn(1)[0]
         assert seeds == [stream.integers(1 << 63) for stream in streams]
 

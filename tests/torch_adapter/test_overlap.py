@@ -208,8 +208,11 @@ def test_reads_between_steps_wait(ranks, look):
 def test_a_module_waits_only_for_its_own_weights(ranks):
     def check():
         with late_gathers():
+            hooks = torch.nn.modules.module._global_forward_pre_hooks
+            earlier = set(hooks)  # Another test's model may have running statistics.
             model, opt = tm.sharded(overlap=True, **OPTIONS)
             tm.sharded_step(model, opt, 0)
+            assert hooks.keys() - earlier
             middle = model.net[2].weight
             assert (middle.shape, middle.device.type, middle.grad) == ((67, 67), "cpu", None)
             model.net[0](torch.ones(5, dtype=torch.float64))
@@ -218,7 +221,7 @@ def test_a_module_waits_only_for_its_own_weights(ranks):
             assert early != raw_sum(middle) == pytest.approx(middle.sum().item())
             model.state_dict()
             assert {type(p) for p in model.parameters()} == {nn.Parameter}
-            assert not torch.nn.modules.module._global_forward_pre_hooks
+            assert not hooks.keys() - earlier
 
     ranks(2, check)
 
