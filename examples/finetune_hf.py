@@ -16,6 +16,7 @@ os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # Deterministic cuB
 import argparse
 import codecs
 import math
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -97,7 +98,7 @@ def pretrained(kind, name, mesh, **options):
             raise hs.HpcshardError(f"cannot load --model {name}: {error}") from None
 
     loaded = load() if mesh.rank == 0 else None
-    mesh.sharding.barrier()
+    mesh.world.barrier()
     return load() if loaded is None else loaded
 
 
@@ -105,15 +106,6 @@ def loss_of(model, rows):
     rows = rows.to(model.device)
     logits = model(input_ids=rows[:, :-1], use_cache=False).logits
     return functional.cross_entropy(logits.flatten(0, 1).float(), rows[:, 1:].flatten())
-
-
-@torch.no_grad()
-def evaluate(model, rows, mesh):
-    """Row by row and summed exactly, so that the rank count does not change the figure."""
-    model.eval()
-    losses = [loss_of(model, row[None]).item() for row in rows[mesh.rank :: mesh.size]]
-    model.train()
-    return math.fsum(mesh.sharding.allreduce(losses)) / len(rows)
 
 
 def main(args):
@@ -153,7 +145,7 @@ def main(args):
     with hs.Run(args.run_dir, opt, sampler=sampler, save_every=args.save_every) as run:
 
         def report():
-            loss = evaluate(model, held_out, mesh)
+            loss = hs.torch.evaluate(model, held_out, partial(loss_of, model), mesh, microbatch=1)
             run.log(held_out_loss=loss)
             say(f"held-out loss {loss:.4f} at step {opt.steps_taken}", flush=True)
 

@@ -174,11 +174,11 @@ def test_a_last_edit_of_the_weights_is_saved(ranks, tmp_path, break_at):
 def test_extra_that_cannot_be_saved_loses_no_training(ranks, tmp_path, spoiled_at, noticed_at):
     def attempt():
         _, opt, sampler, run = setup(tmp_path)
-        with pytest.raises(hs.HpcshardError, match=r"keys must be strings.*was saved in"), run:
+        with pytest.raises(hs.HpcshardError, match=r"Use strings or integers.*was saved in"), run:
             for step in run.steps(4):
                 take_step(opt, sampler, step)
                 if step == spoiled_at:
-                    run.extra["losses"] = {0: 1.5}
+                    run.extra["losses"] = {0.5: 1.5}
         _, rescued, *_ = setup(tmp_path)
         hs.load(tmp_path / f"without-extra-{noticed_at}", rescued)
         return rescued.steps_taken, rescued.digest() == opt.digest()
