@@ -1,0 +1,238 @@
+"""What a LightningModule's step does besides computing, noted on one rank and done on all.
+
+Every rank does it in the order of the batches. So logged values and metrics are the serial run's.
+"""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities.data import extract_batch_size
+from lightning_utilities import apply_to_collection
+from torch import Tensor
+from torchmetrics import Metric, MetricCollection
+
+from hpcshard.comm.consensus import Group
+from hpcshard.core.errors import HpcshardError
+from hpcshard.core.values import fingerprint
+
+_LOG = inspect.signature(LightningModule.log)
+_applied = functools.partial(apply_to_collection, allow_frozen=True)
+_MOST_COMPARED = 256  # Larger arrays and dicts are taken to be constants, such as a vocabulary.
+_FOLDS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "mean": torch.add,
+    "sum": torch.add,
+    "max": torch.maximum,
+    "min": torch.minimum,
+}
+
+
+class Effect(NamedTuple):
+    """A call, by the name of the Recorder's method that makes it."""
+
+    method: str
+    arguments: tuple[Any, ...]
+
+
+@contextlib.contextmanager
+def replaced(owner: object, **values: Any) -> Iterator[None]:
+    """A block in which an object has other attributes."""
+    own = vars(owner)
+    before = {name: own[name] for name in values if name in own}
+    own.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            own.pop(name, None)
+        own.update(before)
+
+
+class Recorder:
+    """Holds back the effects of one pass's steps: logs, metrics' updates and appends to lists."""
+
+    def __init__(self, module: LightningModule) -> None:
+        self._module, self._is_training = module, module.trainer.training
+        self._effects: list[Effect] = []
+        self._batch: Any = None
+        self.totals: dict[str, dict[str, Any]] = {}
+        """For each value that is logged by epoch, `log`'s arguments with the total so far."""
+        self._logs_totals = False
+        self._metrics = metrics_of(module)
+        self._stand_ins = {name: self._stand_in(name) for name in self._metrics}
+        self._note_log = torch.compiler.disable(self._logged)  # type: ignore[no-untyped-call]
+
+    @contextlib.contextmanager
+    def recording(self, batch: Any, effects: list[Effect]) -> Iterator[None]:
+        """A block whose effects go into `effects`, and do not happen."""
+        module, trainer = self._module, self._module.trainer
+        self._batch, self._effects = batch, effects
+        before, was_stopping = self._attributes(), trainer.should_stop
+        with contextlib.ExitStack() as stack:
+            for owner in (module, *trainer.callbacks):  # type: ignore[attr-defined]
+                stack.enter_context(replaced(owner, log=self._note_log))
+            for name, methods in self._stand_ins.items():
+                stack.enter_context(replaced(self._metrics[name], **methods))
+            yield
+        self._batch = None
+        if trainer.should_stop and not was_stopping:
+            trainer.should_stop = False
+            self._note("stop")
+        for path, (value, mark) in self._attributes().items():
+            earlier, earlier_mark = before.get(path, (value, 0 if type(value) is list else None))
+            if type(value) is list and value is earlier and mark >= earlier_mark:
+                if mark > earlier_mark:
+                    self._note("extend", path, value[earlier_mark:])
+                    del value[earlier_mark:]
+            elif value is not earlier or mark != earlier_mark:
+                keys = "".join(f"[{key!r}]" for key in path[1:])
+                self._refuse(f"changes self.{path[0]}{keys}", "Append to a list, or use a metric")
+
+    def resume(self, totals: dict[str, dict[str, Any]]) -> None:
+        """Go on from an earlier launch's `totals`. Lightning takes them only inside a step."""
+        self.totals, self._logs_totals = totals, True
+
+    def replay(self, effects: list[Effect]) -> None:
+        if self._logs_totals:
+            self._logs_totals = False
+            for call in self.totals.values():
+                if _reduction_of(call) == "mean":  # Two terms give the same sum and count.
+                    self._log(call | {"value": 0.0, "batch_size": call["batch_size"] - 1})
+                self._log(call | {"batch_size": 1})
+        for method, arguments in effects:
+            getattr(self, method)(*arguments)
+
+    def log(self, call: dict[str, Any]) -> None:
+        self._log(call)
+        if not (self._is_training and call.get("on_epoch")):
+            return
+        total, reduction = self.totals.get(call["name"]), _reduction_of(call)
+        if reduction:
+            value = torch.as_tensor(call["value"], device=self._module.device).squeeze()
+            value = value if value.dtype == torch.float64 else value.to(_logged_dtype())
+            if reduction == "mean":
+                value, count = value * call["batch_size"], call["batch_size"]
+                call = call | {"batch_size": count + (total["batch_size"] if total else 0)}
+            call = call | {"value": _FOLDS[reduction](total["value"], value) if total else value}
+        self.totals[call["name"]] = call
+
+    def call_metric(self, name: str, method: str, args: Any, kwargs: Any) -> None:
+        with torch.no_grad(), self._module.trainer.precision_plugin.forward_context():
+            getattr(self._metrics[name], method)(*args, **kwargs)
+
+    def extend(self, path: tuple[Any, ...], items: list[Any]) -> None:
+        holder = vars(self._module)
+        for key in path[:-1]:
+            holder = holder.setdefault(key, {})
+        holder.setdefault(path[-1], []).extend(items)
+
+    def stop(self) -> None:
+        self._module.trainer.should_stop = True
+
+    def refuse(self, message: str) -> None:
+        raise HpcshardError(message)
+
+    def _note(self, method: str, *arguments: Any) -> None:
+        copies = _applied(arguments, Tensor, lambda tensor: tensor.detach().clone())
+        self._effects.append(Effect(method, copies))
+
+    def _refuse(self, what: str, remedy: str) -> None:
+        step = "training_step" if self._is_training else "an evaluation step"
+        other = "" if self._is_training else ", or pass split_evaluation=False to the Strategy"
+        self._note("refuse", f"{step} {what}, but a rank runs only some batches. {remedy}{other}")
+
+    def _logged(self, *args: Any, **kwargs: Any) -> None:
+        call = dict(_LOG.bind(None, *args, **kwargs).arguments)
+        del call["self"]
+        call.pop("sync_dist_group", None)
+        if callable(reduce := call.get("reduce_fx")):
+            call["reduce_fx"] = reduce.__name__
+        if isinstance(call["value"], Metric):
+            call["value"] = self._name_of(call["value"])
+        by_epoch = not self._is_training if call.get("on_epoch") is None else call["on_epoch"]
+        if by_epoch and _reduction_of(call) == "mean" and call.get("batch_size") is None:
+            call["batch_size"] = extract_batch_size(self._batch)
+        self._note("log", call)
+
+    def _log(self, call: dict[str, Any]) -> None:
+        if isinstance(value := call["value"], dict) and "metric" in value:
+            call = call | {"value": self._metrics[value["metric"]]}
+        self._module.log(**call)
+
+    def _name_of(self, metric: Metric) -> dict[str, str]:
+        for name, known in self._metrics.items():
+            if known is metric:
+                return {"metric": name}
+        raise HpcshardError(f"make the logged {type(metric).__name__} an attribute of the module")
+
+    def _stand_in(self, name: str) -> dict[str, Callable[..., Any]]:
+        """A metric's methods for the length of a step. A copy gives the batch's own value."""
+        copy = self._metrics[name].clone()
+
+        def noted(method: str, *args: Any, **kwargs: Any) -> Any:
+            if method == "compute":
+                self._refuse(f"calls self.{name}.compute()", "Log the metric itself")
+                return copy.compute()
+            self._note("call_metric", name, method, args, kwargs)
+            copy.reset()
+            return copy(*args, **kwargs) if method == "forward" else None
+
+        methods = ("forward", "update", "reset", "compute")
+        disable: Any = torch.compiler.disable
+        return {method: functools.partial(disable(noted), method) for method in methods}
+
+    def _attributes(self) -> dict[tuple[Any, ...], tuple[Any, Any]]:
+        """The module's own plain values by their keys, each with what shows a change in place."""
+        own = {name: value for name, value in vars(self._module).items() if name[0] != "_"}
+        if not self._is_training:
+            own |= dict(self._module.named_buffers(recurse=False))
+        return dict(_leaves((), own))
+
+
+def _leaves(path: tuple[Any, ...], values: Mapping[Any, Any]) -> Iterator[tuple[Any, Any]]:
+    for key, value in values.items():
+        if isinstance(value, dict) and len(value) <= _MOST_COMPARED:
+            yield from _leaves((*path, key), value)
+        elif isinstance(value, Tensor | np.ndarray) and np.prod(value.shape) <= _MOST_COMPARED:
+            yield (*path, key), (value, fingerprint(str(key), value))
+        else:
+            yield (*path, key), (value, len(value) if isinstance(value, list | dict | set) else -1)
+
+
+def _reduction_of(call: Mapping[str, Any]) -> str | None:
+    """How an epoch's values are combined. None for a metric, which does that itself."""
+    if isinstance(call["value"], dict):
+        return None
+    return str(call.get("reduce_fx", "mean")).lower().replace("avg", "mean")
+
+
+def _logged_dtype() -> torch.dtype:
+    return torch.promote_types(torch.get_default_dtype(), torch.float32)
+
+
+def metrics_of(module: LightningModule) -> dict[str, Any]:
+    kinds = Metric | MetricCollection
+    return {name: one for name, one in module.named_modules() if isinstance(one, kinds)}
+
+
+@dataclass
+class _FromGpu:
+    tensor: Tensor
+
+
+def shared(world: Group, own: dict[int, Any], device: torch.device) -> dict[int, Any]:
+    """All ranks' values by their batches' positions, in that order. Collective."""
+    if world.size == 1:
+        return own
+    if device.type == "cuda":  # Or they would arrive on the GPU with the sender's number.
+        own = _applied(own, Tensor, lambda t: _FromGpu(t.cpu()) if t.is_cuda else t)
+    everyone = {at: value for part in world.allgather(own) for at, value in part.items()}
+    if device.type == "cuda":
+        everyone = _applied(everyone, _FromGpu, lambda sent: sent.tensor.to(device))
+    return dict(sorted(everyone.items()))
