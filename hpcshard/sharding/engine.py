@@ -337,8 +337,8 @@ class Engine:
         """As `discard_step`, for a step that the script has given up and may take again."""
         if self._reducer.has_gradients() and list(self.buffers):
             self.comms.world.warn(
-                f"step {self.steps_taken} was given up, but buffers may keep what its forward "
-                "passes did. For the bits of a clean run, resume from before it"
+                f"step {self.steps_taken} was given up, but buffers such as counters keep what "
+                "its forward passes did. For the bits of a clean run, resume from before it"
             )
         self.discard_step()
 
