@@ -102,6 +102,8 @@ def real_surface(folder):
     return {
         **{f"hs.{name}": parameters_of(getattr(hs, name)) for name in hs.__all__},
         **{f"hs.torch.{n}": parameters_of(getattr(hs.torch, n)) for n in hs.torch.__all__},
+        "hpcshard.torch.transformers": None,
+        "hpcshard.torch.lightning": None,
         "rule.update": parameters_of(hs.Muon().update),
         **members("mesh", mesh),
         **members("opt", opt),
@@ -118,17 +120,29 @@ def real_surface(folder):
     }
 
 
-@pytest.fixture
-def surface(tmp_path):
+@pytest.fixture(scope="module")
+def job():
     job = Ranks(torch=True)
-    try:
-        return job(1, real_surface, tmp_path)[0]
-    finally:
-        job.finish()
+    yield job
+    job.finish()
 
 
-def test_the_reference_lists_every_name_with_its_signature(surface):
-    assert documented() == surface
+def test_the_reference_lists_every_name_with_its_signature(job, tmp_path):
+    assert documented() == job(1, real_surface, tmp_path)[0]
+
+
+def test_the_reference_has_the_frameworks_signatures(job):
+    def signatures():
+        from hpcshard.torch import lightning, transformers
+
+        return {
+            name: parameters_of(getattr(module, name))
+            for module in (lightning, transformers)
+            for name in module.__all__
+        }
+
+    listed = (re.fullmatch(r"(Trainer|Strategy)\((.*)\)", span) for span in REFERENCE.spans)
+    assert {m[1]: parameters_in(m[2]) for m in listed if m} == job(1, signatures)[0]
 
 
 def test_the_reference_lists_every_command():

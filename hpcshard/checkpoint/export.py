@@ -91,7 +91,7 @@ def optimizer_state(reader: Reader) -> tuple[Tensors, list[str]]:
             irregular.append(name)
 
     def decoded(value: Any) -> Any:
-        return decode(value, lambda key: np.array(index.arrays[key], object))
+        return decode(value, lambda key: np.array(index.arrays[key], object), tensors=False)
 
     for name, entry in index.parameters.items():
         for slot, value in decoded(index.state.get(name, {})).items():

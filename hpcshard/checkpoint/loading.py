@@ -49,9 +49,9 @@ def load_checkpoint(
 
     with contextlib.closing(Reader(folder, index)) as reader:
         keys = array_keys([index.extra, *attachments.values()])
-        arrays = _shared_arrays(reader, {key: index.arrays[key] for key in keys}, engine)
+        arrays = shared_arrays(reader, {key: index.arrays[key] for key in keys}, engine)
         names = index.buffers.keys() & {*engine.buffers, *changed} - carried
-        buffers = _shared_arrays(reader, {name: index.buffers[name] for name in names}, engine)
+        buffers = shared_arrays(reader, {name: index.buffers[name] for name in names}, engine)
         with world.failing_together():
             for _, copies in plan:
                 for span, _ in copies:
@@ -186,7 +186,7 @@ def _own_buffers(records: list[Any]) -> set[str]:
     return {r["name"] for r in records if isinstance(r, dict) and r.get("kind") == "buffer"}
 
 
-def _shared_arrays(
+def shared_arrays(
     reader: Reader, entries: Mapping[str, Entry], engine: Engine
 ) -> dict[str, HostArray]:
     """Arrays that all replicas of this stage need. The first reads them. Collective."""

@@ -13,7 +13,7 @@ from hpcshard.checkpoint import folders
 from hpcshard.checkpoint.files import DamageError, UnreadableError, explained, make_folder
 from hpcshard.checkpoint.index import Index, optimizers_in, read_index
 from hpcshard.checkpoint.lease import NO_JOB, BatchJob, RunLease, require_shared
-from hpcshard.checkpoint.loading import _shared_arrays, load_checkpoint, on_first_rank
+from hpcshard.checkpoint.loading import load_checkpoint, on_first_rank, shared_arrays
 from hpcshard.checkpoint.reader import Reader
 from hpcshard.checkpoint.saving import Save, Saver
 from hpcshard.comm.consensus import Group
@@ -84,6 +84,7 @@ class RunFolder:
 
     def add_optimizer(self, name: str, engine: Engine) -> bool:
         """Save a further one from now on. Returns whether it was restored."""
+        engine.mark_start()
         if saved := self._saved_optimizers.get(name):
             load_checkpoint(saved, engine)
             del self._saved_optimizers[name]
@@ -277,7 +278,7 @@ class RunFolder:
 def read_run_state(folder: Path, index: Index, engine: Engine) -> Any:
     """A checkpoint's `run`, on every rank. Collective."""
     with contextlib.closing(Reader(folder, index)) as reader:
-        arrays = _shared_arrays(reader, {k: index.arrays[k] for k in array_keys(index.run)}, engine)
+        arrays = shared_arrays(reader, {k: index.arrays[k] for k in array_keys(index.run)}, engine)
     return decode(index.run, arrays.__getitem__)
 
 

@@ -31,10 +31,10 @@ from hpcshard.pipeline.stage import (
 from hpcshard.sharding.engine import Engine
 from hpcshard.torch.arrays import as_array, as_array_on_same_stream, as_tensor, device_named, moved
 from hpcshard.torch.buffers import buffer_facts
-from hpcshard.torch.data import built_seeded, torch_seeded
 from hpcshard.torch.malloc import GradientHeap, return_free_memory, tunes_malloc
 from hpcshard.torch.model_state import ModelState
 from hpcshard.torch.running_stats import RunningStats
+from hpcshard.torch.seeding import built_seeded, torch_seeded
 from hpcshard.torch.tensor_parts import is_dense
 from hpcshard.torch.validation import check_still_frozen, checked_module
 

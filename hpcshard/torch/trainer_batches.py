@@ -15,8 +15,8 @@ from hpcshard.comm.consensus import Group
 from hpcshard.comm.mesh import comms_of
 from hpcshard.core.errors import HpcshardError
 from hpcshard.core.microbatch import Microbatch
-from hpcshard.torch.data import seeded
 from hpcshard.torch.dealing import ELSEWHERE, dealt_batches
+from hpcshard.torch.seeding import seeded
 
 
 class LoaderProxy:

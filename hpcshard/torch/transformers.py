@@ -22,9 +22,9 @@ from hpcshard.comm.mesh import comms_of
 from hpcshard.core.errors import HpcshardError, PlannedExit
 from hpcshard.core.microbatch import Microbatch
 from hpcshard.sharding.engine import engine_of
-from hpcshard.torch.data import seeded
 from hpcshard.torch.dealing import ELSEWHERE, dealt_batches
 from hpcshard.torch.optimizer import shard
+from hpcshard.torch.seeding import seeded
 from hpcshard.torch.trainer_accelerate import ShardedAccelerator, hide_job_size, mesh_for
 from hpcshard.torch.trainer_batches import (
     LoaderProxy,

@@ -25,8 +25,8 @@ from hpcshard.sharding.muon import muon_cost
 from hpcshard.sharding.rules import Delegated, plain_values
 from hpcshard.sharding.state import Stateful
 from hpcshard.torch.arrays import as_tensor
-from hpcshard.torch.data import seeded
 from hpcshard.torch.plain_state import StateCodec, fingerprint, require_own_memory, widened
+from hpcshard.torch.seeding import seeded
 from hpcshard.torch.shared_state import SharedState
 
 _MUON = getattr(torch.optim, "Muon", None)

@@ -139,6 +139,7 @@ class Run:
                 if world.rank == 0:
                     wait_for_earlier_run(self._dir, lambda: bool(self._signals.received))
             self._clock.lap()  # The logger times the resume from here.
+            engine.mark_start()
             restored = self._folder.open()
             resources.callback(self._folder.abandon)
             self.extra.update(restored or {})

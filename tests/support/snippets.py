@@ -104,6 +104,17 @@ def _pytorch():
 
     torch.manual_seed(0)
     x, y = torch.randn(512, 8), torch.randn(512, 1)
+
+    class Rows(torch.utils.data.IterableDataset):
+        def __init__(self, rows):
+            self.rows = rows
+
+        def shard(self, num_shards, index):
+            return Rows(self.rows[index::num_shards])
+
+        def __iter__(self):
+            return ((x[row], y[row]) for row in self.rows)
+
     return {
         "torch": torch,
         "nn": nn,
@@ -115,6 +126,9 @@ def _pytorch():
         "Y": y,
         "batches": list(zip(x.split(128), y.split(128), strict=True)),
         "dataset": torch.utils.data.TensorDataset(x, y),
+        "held_out": torch.utils.data.TensorDataset(x[:100], y[:100]),
+        "iterable_dataset": Rows(range(512)),
+        "augment": torch.tanh,
         "tokens": np.random.default_rng(0).integers(1000, size=(512, 5)),
         "Block": lambda width: nn.Linear(width, width),
     }

@@ -11,6 +11,7 @@ from torch.optim import lr_scheduler
 
 import hpcshard as hs
 from support import torch_models as tm
+from support.pages import PAGES
 
 
 def with_reference(**options):
@@ -290,3 +291,23 @@ def test_presum_gives_one_digest_on_any_groups_and_the_serial_weights(ranks):
         return opt.digest()
 
     assert len({*ranks(1, train, 1), *ranks(2, train, 2), *ranks(3, train, 1)}) == 1
+
+
+def test_the_manuals_contrastive_loss_has_the_whole_batchs_gradient(ranks):
+    (recipe,) = (b for b in PAGES["pytorch.md"].blocks if b.heading == "Contrastive losses")
+
+    def train(code):
+        model, x = tm.built(tm.Mlp).net, torch.randn(7, 5, dtype=torch.float64)
+        opt = torch.optim.SGD(model.parameters(), 1.0)
+        if code is None:
+            functional.cross_entropy(model(x) @ model(x.tanh()).T, torch.arange(7)).backward()
+            opt.step()
+            return model
+        sampler = hs.Sampler(7, hs.torch.shard(model, opt).mesh, batch=7, microbatch=2)
+        names = {"torch": torch, "hs": hs, "F": functional, "X": x, "augment": torch.tanh}
+        exec(code, names | {"model": model, "opt": opt, "sampler": sampler, "step": 0})
+        return model
+
+    (serial,), (alone,) = ranks(1, train, None), ranks(1, train, recipe.code)
+    tm.assert_close(alone, serial)
+    tm.assert_close(ranks(3, train, recipe.code)[-1], alone, 0)
