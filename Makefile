@@ -18,14 +18,19 @@ export PATH := $(CURDIR)/$(MPI_WHEEL)/bin:$(PATH)
 export MPI4PY_LIBMPI := $(CURDIR)/$(MPI_WHEEL)/lib
 endif
 
-.PHONY: demo test cuda-mpi new-python lint bench bench-publish test-gpu bench-gpu clean
+.PHONY: demo test test-sites cuda-mpi new-python lint bench bench-publish test-gpu bench-gpu clean
 
 demo: $(VENV)/installed $(MPI_WHEEL)
 	$(VENV)/bin/python examples/demo.py
 
 # Two files at a time, since many tests mostly wait: for Slurm, a signal or a timeout.
 test: $(VENV)/installed-dev $(MPI_WHEEL)
-	$(VENV)/bin/python -m pytest -n 2 --dist loadfile $(ARGS)
+	$(VENV)/bin/python -m pytest -n 2 --dist loadfile --ignore tests/sites $(ARGS)
+
+# The slow tests on real schedulers and in other Python environments. Name files in SITES.
+SITES ?= tests/sites
+test-sites: $(VENV)/installed-dev $(MPI_WHEEL)
+	$(VENV)/bin/python -m pytest -n 2 --dist loadfile $(SITES) $(ARGS)
 
 # For the tests on the mock GPU, which are skipped without it. Only conda-forge has such a build.
 cuda-mpi: $(VENV)/cuda-mpi/bin/mpiexec

@@ -1,7 +1,9 @@
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
 
-from support import launcher
+from support import launcher, slurm
 from support.pool import Ranks
 
 settings.register_profile(
@@ -42,6 +44,19 @@ def ranks():
 def mpiexec():
     """Runs a fresh job to its end: `mpiexec(3, script, *arguments)`."""
     return launcher.run
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    if obstacle := slurm.obstacle():
+        give_up = pytest.fail if os.environ.get("REQUIRE_SLURM") else pytest.skip
+        give_up(f"no real Slurm: {obstacle}")
+    cluster = slurm.Cluster()
+    try:
+        cluster.start()
+        yield cluster
+    finally:
+        cluster.stop()
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -1,21 +1,6 @@
-import os
-
 import pytest
 
-from support import jobs, slurm
-
-
-@pytest.fixture(scope="module")
-def cluster():
-    if obstacle := slurm.obstacle():
-        give_up = pytest.fail if os.environ.get("REQUIRE_SLURM") else pytest.skip
-        give_up(f"no real Slurm: {obstacle}")
-    cluster = slurm.Cluster()
-    try:
-        cluster.start()
-        yield cluster
-    finally:
-        cluster.stop()
+from support import jobs
 
 
 @pytest.fixture
