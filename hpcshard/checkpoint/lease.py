@@ -90,7 +90,13 @@ class RunLease:
     def _try_to_take(self) -> bool:
         stale = claims_in(self._run)
         for path in stale.values():
-            _wait_until_dead(path, self._identity)
+            if (holder := _live_holder(path, self._identity, _BEATS_OF_PROOF)) is not None:
+                scheduler = holder.get("scheduler", "batch")
+                job = f", {scheduler} job {holder['job']}" if holder.get("job") else ""
+                raise HpcshardError(
+                    f"{self._run} is in use by a live job (process {holder.get('pid')} on "
+                    f"{holder.get('host')}{job}). Stop that job, or give this one another folder"
+                )
         self._path = self._run / f".hpcshard-claim-{max(stale, default=0) + 1}"
         try:
             file = self._path.open("xb")
@@ -166,8 +172,14 @@ def claims_in(run: Path) -> dict[int, Path]:
     return {int(match[1]): run / match[0] for match in matches}
 
 
-def _wait_until_dead(path: Path, me: dict[str, Any]) -> None:
-    """Return once the holder is surely or apparently dead, and raise if it is alive here."""
+def has_live_job(run: Path) -> bool:
+    """Whether one holds the lease. On another node, that takes a look at its heartbeat."""
+    me = _this_process(NO_JOB) | _marks_of(run) | {"supervisor": ""}
+    return any(_live_holder(path, me, 1) is not None for path in claims_in(run).values())
+
+
+def _live_holder(path: Path, me: dict[str, Any], proof: int) -> dict[str, Any] | None:
+    """None once the holder is surely or apparently dead. So many heartbeats are `proof` of life."""
     seen, seen_at, beats = _contents(path), time.monotonic(), 0
     while seen is not None:
         holder = json_object(seen) or {}
@@ -177,17 +189,13 @@ def _wait_until_dead(path: Path, me: dict[str, Any]) -> None:
         age = time.time() - holder["time"] if isinstance(holder.get("time"), float) else 0.0
         is_silent = still > _BEATS_OF_PROOF * BEAT_SECONDS and max(still, age) > STALE_SECONDS
         if is_alive is False or (is_silent and not is_alive):
-            return
-        if is_silent or beats >= _BEATS_OF_PROOF:
-            scheduler = holder.get("scheduler", "batch")
-            job = f", {scheduler} job {holder['job']}" if holder.get("job") else ""
-            raise HpcshardError(
-                f"{path.parent} is in use by a live job (process {holder.get('pid')} on "
-                f"{holder.get('host')}{job}). Stop that job, or give this one another folder"
-            )
+            return None
+        if is_silent or beats >= proof:
+            return holder
         time.sleep(BEAT_SECONDS / 5)
         if (now := _contents(path)) != seen:
             seen, seen_at, beats = now, time.monotonic(), beats + 1
+    return None
 
 
 def _is_alive(holder: dict[str, Any], me: dict[str, Any]) -> bool | None:

@@ -89,6 +89,8 @@ class Status(msgspec.Struct, frozen=True, rename={"resize": "wish"}):
     """The step of the newest committed checkpoint, or 0. `saved_step` may be ahead of it."""
     mount: str | msgspec.UnsetType = msgspec.UNSET
     """The file system that held the folder."""
+    is_final: bool | msgspec.UnsetType = msgspec.UNSET
+    """Set if the user stopped it, with `hpcshard stop`."""
 
 
 class Mailbox:

@@ -153,6 +153,9 @@ class Supervisor:
 
     def _after(self, outcome: Outcome, error: str) -> int | None:
         """Decide what follows a launch that did not finish."""
+        if any(status.is_final for status in outcome.statuses):
+            say("stopped by `hpcshard stop`. Run the same command to go on")
+            return STOPPED_EARLY
         job, state = self._scheduler.state(), self._state
         has_advanced = state.note(
             *outcome.statuses, planned_after=outcome.is_planned * outcome.seconds

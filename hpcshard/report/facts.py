@@ -11,6 +11,7 @@ from msgspec import to_builtins
 
 from hpcshard.core.clock import PHASES
 from hpcshard.core.dtypes import HostArray
+from hpcshard.report.status import launch_now
 from hpcshard.report.steps import Steps, read_steps
 from hpcshard.training.metrics import LONGEST_SECONDS, as_json
 from hpcshard.training.status import Launch, read_launches
@@ -91,7 +92,7 @@ def restarts_of(steps: Steps, launches: dict[int, Launch]) -> list[Restart]:
                 )
             )
         before = launch
-    if before and before.state == "killed":  # Only a later launch says so, whose record is lost.
+    if before and before.state == "killed":  # The records of later launches may be lost.
         restarts += _resizes_in(steps, before.first_step, math.inf)
     return restarts
 
@@ -201,9 +202,10 @@ class Report:
 
 def read_report(run: Path) -> Report:
     steps = read_steps(run)
+    last, _ = launch_now(run, steps.last_line)
     launches = read_launches(run)
-    if launches:
-        launches[max(launches)].catch_up(run, steps.last_line)
+    if last and launches:
+        launches[max(launches)] = last
     return Report(run, steps, launches, restarts_of(steps, launches), slow_ranks_of(launches))
 
 

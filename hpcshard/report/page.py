@@ -37,7 +37,6 @@ _HEAD = Markup(
     "content=\"default-src 'none'; style-src 'unsafe-inline'; img-src data:\">"
     '<link rel="icon" href="data:,">'
 )
-_STATES = {"running": "Running, or killed"}
 _MOST_LAUNCHES = 6
 _RESTARTS_SHOWN, _MOST_RESTARTS = 12, 1000
 
@@ -62,7 +61,7 @@ def _header(report: Report) -> Markup:
     if last := report.last_launch:
         state = tag(
             "p",
-            tag("b", quoted(_STATES.get(last.state, last.state.capitalize())), class_="state"),
+            tag("b", quoted(last.state.capitalize()), class_="state"),
             f" {mesh_of(Size(last.ranks, last.mesh))} on {many(last.nodes, 'node')}",
             f" · last step at {moment(last.time)}",
             (" · ", quoted(last.reason)) if last.reason else None,

@@ -19,6 +19,7 @@ from hpcshard.core.errors import HpcshardError
 from hpcshard.core.records import HANG_TIMEOUT_VARIABLE, ResizeRequest
 from hpcshard.launch.placement import checked_request, describe_request
 from hpcshard.launch.schedulers.base import Scheduler, SchedulerError
+from hpcshard.training import requests
 from hpcshard.training.status import Ending, RunStatus
 from hpcshard.training.watchdog import Watchdog
 
@@ -29,7 +30,7 @@ _UNMEASURED_SAVE_SHARE = 0.1
 _UNMEASURED_SAVE_SECONDS = 300.0
 
 # Above the run folder's flags.
-WANTS_VOTE, SAVE_IS_OLD, IS_INTERRUPTED, OPENS_LOOP, CLOSES_RUN = (
+WANTS_VOTE, WANTS_SAVE, IS_INTERRUPTED, OPENS_LOOP, CLOSES_RUN = (
     1 << FLAG_BITS + bit for bit in range(5)
 )
 _LONG_WAIT_SECONDS = 0.5
@@ -39,7 +40,7 @@ class Deadline:
     """Tells when a run must stop in order to save before its allocation ends."""
 
     def __init__(self, scheduler: Scheduler) -> None:
-        self._end, self._started = scheduler.end_time, time.time()
+        self.end, self._started = scheduler.end_time, time.time()
         self._step: int | None = None
         self._steps = 0
         self._step_began = self._longest_step = self._longest_save = 0.0
@@ -57,10 +58,10 @@ class Deadline:
                 self._longest_step = max(before, now - self._step_began)
             self._step, self._step_began, self._steps = step, now, self._steps + 1
         self._longest_save = max(self._longest_save, save_seconds or 0.0)
-        guess = min(_UNMEASURED_SAVE_SHARE * (self._end - self._started), _UNMEASURED_SAVE_SECONDS)
+        guess = min(_UNMEASURED_SAVE_SHARE * (self.end - self._started), _UNMEASURED_SAVE_SECONDS)
         save = self._longest_save or max(guess / _SAFETY_FACTOR, 0.0)
         need = _SAFETY_FACTOR * (self._longest_step + save) + _EXIT_SECONDS
-        return time.time() + need >= self._end
+        return time.time() + need >= self.end
 
     def close(self) -> None:
         self._closed.set()
@@ -70,7 +71,7 @@ class Deadline:
         while not self._closed.wait(pause):
             pause = _REFRESH_SECONDS / 10
             with contextlib.suppress(SchedulerError):
-                self._end = scheduler.deadline()
+                self.end = scheduler.deadline()
                 pause = _REFRESH_SECONDS
 
 
@@ -135,11 +136,19 @@ class JobControl:
             self._reason = self._status.stop_request()
             if self._deadline.is_near(step, folder.save_seconds):
                 self._reason = "the allocation's time limit is near"
+            end = self._deadline.end
+            self._status.update_launch(deadline=round(end) if 0 <= end < 2**53 else None)
         if number := self._signals.received:
             self._reason = f"{signal.Signals(number).name} on rank {self._world.job_rank}"
+        if self._status.requests and self._status.requests.has(requests.STOP):
+            self._reason = requests.REASON
         # Every launch takes a step first, so that no sequence of resizes can hold the run up.
         may_resize = step > self._status.first_step
         return self._reason is not None or (self._resize is not None and may_resize)
+
+    def wants_save(self) -> bool:
+        """Whether the user has asked for one since the last call. Only rank 0 hears of it."""
+        return bool(self._status.requests and self._status.requests.take(requests.SAVE))
 
     def vote(self, step: int, folder: RunFolder) -> Ending | None:
         """How the launch ends, unless it goes on with `step`."""
@@ -147,7 +156,8 @@ class JobControl:
         if world.first_rank_with(self.wants_vote(step, folder)) is None:
             return None
         if (asker := world.first_rank_with(self._reason is not None)) is not None:
-            return Ending("stopped", step, world.broadcast(self._reason, asker))
+            reason: str = world.broadcast(self._reason, asker)
+            return Ending("stopped", step, reason, is_final=reason == requests.REASON)
         own, self._resize = self._resize, None
         request = world.broadcast(own, world.first_rank_with(own is not None) or 0)
         return world.broadcast(self._judge(request, step) if world.rank == 0 else None)

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from hpcshard.core.errors import HpcshardError
+from hpcshard.launch.schedulers.base import Scheduler
 from hpcshard.sharding.engine import Engine
 from hpcshard.training.metrics import BATCH, SPLIT, MetricsFile, as_json
 from hpcshard.training.sampler import Sampler, dealer_of
@@ -42,6 +43,7 @@ class RunLogger:
         progress: bool,
         traced: range,
         on_metrics: Callable[[dict[str, Any]], object] | None,
+        scheduler: Scheduler,
     ) -> None:
         step, clock, comms = engine.steps_taken, engine.clock, engine.comms
         self._engine, self._status, self._world = engine, status, comms.world
@@ -70,6 +72,9 @@ class RunLogger:
                 mesh={axis: getattr(comms.grid, axis) for axis in AXES},
                 auto=None if comms.choice is None else dict(comms.choice),
                 batch=self._dealer.settings["batch"] if self._dealer else None,
+                scheduler=scheduler.name or None,
+                job=scheduler.job_id or None,
+                deadline=None,
                 first_step=step,
                 began=now,
                 resume_seconds=round(resume_seconds, 3),

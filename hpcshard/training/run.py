@@ -26,7 +26,7 @@ from hpcshard.training.control import (
     CLOSES_RUN,
     IS_INTERRUPTED,
     OPENS_LOOP,
-    SAVE_IS_OLD,
+    WANTS_SAVE,
     WANTS_VOTE,
     JobControl,
     checked_hang_timeout,
@@ -156,6 +156,7 @@ class Run:
                 progress=self._progress,
                 traced=self._traced,
                 on_metrics=self._on_metrics,
+                scheduler=self._scheduler,
             )
             self._control = JobControl(world, status, self._signals, self._scheduler)
             threads.callback(self._control.close)
@@ -296,6 +297,7 @@ class Run:
         self._require_no_rollback(self._reached)
         if (first := engine.steps_taken) == 0:
             engine.digest()  # Raises if only some ranks initialized the weights.
+        self._status.update_launch(total=min(total, 2**53 - 1))
         self._logger.begin_loop(total)
         self._met_at = self._clock.now()
         while (step := engine.steps_taken) < total:
@@ -358,16 +360,16 @@ class Run:
             if self._control.wants_vote(step, self._folder) or self._signals.is_interrupted:
                 flags |= WANTS_VOTE
         minutes = self._save_minutes if self._world.rank == 0 else None  # One clock decides.
-        if minutes and time.monotonic() - self._saver.saved_at >= 60 * minutes:
-            flags |= SAVE_IS_OLD
+        is_old = minutes and time.monotonic() - self._saver.saved_at >= 60 * minutes
+        if self._control.wants_save() or self._must_save or is_old:
+            flags, self._must_save = flags | WANTS_SAVE, False
         flags = self._log_step(_NEXT_STEP, flags)
         with self._clock.reduce:
             self._folder.poll(flags)
             if is_first:
                 self._saver.check(self.extra)
             self._check_skipped()
-        is_due = flags & SAVE_IS_OLD or (self._save_every and step % self._save_every == 0)
-        is_due, self._must_save = is_due or self._must_save, False
+        is_due = flags & WANTS_SAVE or (self._save_every and step % self._save_every == 0)
         if is_due and step < total and self._folder.saved_step != step:
             self._saver.save(self.extra, wait=False)
         return bool(flags & WANTS_VOTE or is_due or is_first)  # A stop may have come meanwhile.
@@ -473,10 +475,11 @@ class Run:
         self._logger.end_loop()
         self._save_changes(edits_possible=edits_possible)
         with self._clock.checkpoint:
-            self._folder.close()
+            self._folder.finish_pending()
         self._control.note_progress(ending.step)
         self._logger.note_slowest()
-        self._status.end(ending)
+        self._status.end(ending)  # While the folder is leased, or the job would look killed.
+        self._folder.close()
         if ending.state == "stopped":
             self._logger.say(f"saved step {ending.step} and stopped: {ending.reason}")
             self._signals.note_served()
@@ -497,5 +500,5 @@ class Run:
 
 
 def save_after_step(run: Run) -> None:
-    """Have the run save once the loop's body has ended this step. Call it on every rank."""
+    """Have the run save once the loop's body has ended this step. Any one rank may ask."""
     run._must_save = True

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, TypedDict
 
 import msgspec
+from msgspec import UNSET, UnsetType
 
 from hpcshard.checkpoint import outage
 from hpcshard.core.clock import PHASES
@@ -27,9 +28,10 @@ from hpcshard.core.records import (
 )
 from hpcshard.launch.placement import AvailableHosts
 from hpcshard.training.metrics import WarnOnce
+from hpcshard.training.requests import Requests
 
 AXES = ("data", "sharding", "pipeline")
-_LAUNCHES, _STOP_RECORD = "launches", "stop.json"
+LAUNCHES, _STOP_RECORD = "launches", "stop.json"
 _POLL_SECONDS = 0.2
 _LONGEST_BEAT_SECONDS = 10.0
 
@@ -45,6 +47,8 @@ class Ending(NamedTuple):
     step: int
     reason: str | None = None
     resize: ResizeRequest | None = None
+    is_final: bool = False
+    """Whether the user has stopped it, so that it must not be brought back."""
 
 
 class RankTimes(TypedDict):
@@ -66,6 +70,12 @@ class Launch(msgspec.Struct, kw_only=True):
     """Why the mesh was chosen, if it was chosen automatically."""
     batch: _Count | None = None
     """The samples of a step, if the run has a sampler."""
+    scheduler: str | UnsetType | None = UNSET
+    job: str | UnsetType | None = UNSET
+    deadline: _Number | UnsetType | None = UNSET
+    """The Unix time at which its allocation ends."""
+    total: _Count | UnsetType = UNSET
+    """The step at which its latest loop ends."""
     first_step: _Count
     began: _Number
     """The Unix time at which it was ready for its first step."""
@@ -124,6 +134,7 @@ class RunStatus:
         self._next_poll = self._next_beat = 0.0
         self._request: str | None = None
         self.launch: Launch | None = None
+        self.requests: Requests | None = None
         self._warn_once = WarnOnce(
             lambda error: (
                 f"the run cannot report its state: {error}. Its folder and the "
@@ -137,7 +148,7 @@ class RunStatus:
     def begin(self, launch: Launch, last_line: dict[str, Any] | None) -> None:
         """Complete the record of the launch before, whose metrics ended in `last_line`."""
         number, path = max(_launch_files(self.run).items(), default=(0, None))
-        self.launch, self._path = launch, self.run / _LAUNCHES / f"{number + 1}.json"
+        self.launch, self._path = launch, self.run / LAUNCHES / f"{number + 1}.json"
         if path and (before := read_record(path, Launch)) and before.state == "running":
             before.catch_up(self.run, last_line)
             before.time = min(before.time, time.time())
@@ -145,6 +156,7 @@ class RunStatus:
                 before.state = "killed"
             with self._warn_of_record:
                 write_record(path, before)
+        self.requests = Requests(self.run)  # First, since the record says that it listens.
         self.write_launch()
         with self._warn_once:
             (self.run / _STOP_RECORD).unlink(missing_ok=True)
@@ -154,6 +166,12 @@ class RunStatus:
         with self._warn_of_record:
             self._path.parent.mkdir(exist_ok=True)
             write_record(self._path, self.launch)
+
+    def update_launch(self, **facts: float | None) -> None:
+        if self.launch and any(getattr(self.launch, key) != new for key, new in facts.items()):
+            for key, new in facts.items():
+                setattr(self.launch, key, new)
+            self.write_launch()
 
     def note_saves(self, saved_step: int | None, committed_step: int | None) -> None:
         """Tell the supervisor of a new checkpoint, begun or committed."""
@@ -186,7 +204,9 @@ class RunStatus:
 
     def end(self, ending: Ending) -> None:
         """Write the ending down, in each file's own form."""
-        state, step, reason, resize = ending
+        state, step, reason, resize, is_final = ending
+        if self.requests:
+            self.requests.close()
         if self.launch:
             self.launch.state, self.launch.reason = state, reason
             self.write_launch()
@@ -206,7 +226,9 @@ class RunStatus:
         with self._warn_once:
             write_record(self.run / _STOP_RECORD, stop | {"time": round(time.time(), 3)})
         saved_step = self._status.saved_step if state == "hung" else step
-        self._post(state=state, saved_step=saved_step, reason=reason, resize=resize)
+        self._post(
+            state=state, saved_step=saved_step, reason=reason, resize=resize, is_final=is_final
+        )
 
     def close(self) -> None:
         if self.launch and self.launch.state == "running":
@@ -242,6 +264,28 @@ def read_launches(run: Path) -> dict[int, Launch]:
     return {number: launch for number, launch in found if launch}
 
 
+def last_launch_number(run: Path) -> int:
+    return max(_launch_files(run), default=0)
+
+
+def last_launch(run: Path) -> Launch | None:
+    """The last whose record is sound."""
+    newest_first = sorted(_launch_files(run).items(), reverse=True)
+    return next(filter(None, (read_record(path, Launch) for _, path in newest_first)), None)
+
+
+def end_records_at(run: Path, step: int, reason: str) -> None:
+    """Make a run's records those of one that has stopped at an earlier step."""
+    (run / _STOP_RECORD).unlink(missing_ok=True)
+    for _, path in sorted(_launch_files(run).items(), reverse=True):
+        launch = read_record(path, Launch)
+        if launch and (launch.first_step < step or launch.first_step == step == launch.step):
+            launch.step, launch.state, launch.reason = step, "stopped", reason
+            write_record(path, launch)
+            return
+        path.unlink()
+
+
 def _launch_files(run: Path) -> dict[int, Path]:
-    paths = (run / _LAUNCHES).glob("*.json")
+    paths = (run / LAUNCHES).glob("*.json")
     return {int(path.stem): path for path in paths if path.stem.isdecimal()}

@@ -300,11 +300,13 @@ def test_the_manuals_contrastive_loss_has_the_whole_batchs_gradient(ranks):
         model, x = tm.built(tm.Mlp).net, torch.randn(7, 5, dtype=torch.float64)
         opt = torch.optim.SGD(model.parameters(), 1.0)
         if code is None:
-            functional.cross_entropy(model(x) @ model(x.tanh()).T, torch.arange(7)).backward()
+            torch.nn.functional.cross_entropy(
+                model(x) @ model(x.tanh()).T, torch.arange(7)
+            ).backward()
             opt.step()
             return model
         sampler = hs.Sampler(7, hs.torch.shard(model, opt).mesh, batch=7, microbatch=2)
-        names = {"torch": torch, "hs": hs, "F": functional, "X": x, "augment": torch.tanh}
+        names = {"torch": torch, "hs": hs, "F": torch.nn.functional, "X": x, "augment": torch.tanh}
         exec(code, names | {"model": model, "opt": opt, "sampler": sampler, "step": 0})
         return model
 
