@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -30,6 +31,10 @@ def pytest_xdist_make_scheduler(config, log):
     from support.ordering import LongFirst
 
     return LongFirst(config, log) if config.getvalue("dist") == "loadfile" else None
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would walk all that torch has imported.
 
 
 @pytest.fixture(scope="session")

@@ -16,7 +16,7 @@ from hpcshard.sharding.state import Stateful
 class Replay:
     """For a launch that resumed at `step`, or else None. Its methods are collective.
 
-    `parts` gives the state by name, and `changed` is the checkpoint's `changed_since_loop`.
+    `parts` gives the state by name, and `saved` has what `dump` gave for that checkpoint.
     """
 
     def __init__(
@@ -24,28 +24,38 @@ class Replay:
         parts: Callable[[], Mapping[str, Stateful]],
         world: Group,
         step: int | None,
-        changed: Collection[str],
+        saved: Mapping[str, Any],
     ) -> None:
         self._parts, self._world, self._resumed_step = parts, world, step
-        self._step, self._changed = step, set(changed)
-        self._at_loop_end: dict[str, str] = {}
+        self._step, self._changed = step, set(saved.get("changed_since_loop", ()))
+        self._usual = self._changed.union(saved.get("due_after_loop", ()))
+        """The parts that the script has changed after any loop."""
+        self._at_loop_end: dict[str, str] | None = None
         self._held: dict[str, Any] = {}
         self._has_warned = False
 
+    def begin_loop(self, step: int, total: int) -> None:
+        changed = self._changed_since_loop(step)
+        if self._at_loop_end is None and total > step == self._step and self._usual - changed:
+            self._world.warn(
+                f"step {step} was saved as a loop ended, and the script now skips that loop. So "
+                "what usually follows it, such as a scheduler's step, is missed. Use run.epochs"
+            )
+        self._usual |= changed
+
     def end_loop(self, step: int, total: int) -> None:
         """Of the code that follows, the checkpoint may lack what came after its own step's loop."""
-        self._step, self._changed = step, set(self.changed_since_loop(step))
+        self._step, self._changed = step, self._changed_since_loop(step)
         self._at_loop_end = self._hashes()
         if step == self._resumed_step:
             self.hold(self._changed if total == step else None)
 
-    def changed_since_loop(self, step: int) -> list[str]:
-        """The parts that the script has changed since a loop ended at this step, if one did."""
-        if step != self._step:
-            return []
-        now = self._hashes() if self._at_loop_end else {}
-        changed = {name for name in now if self._at_loop_end.get(name, now[name]) != now[name]}
-        return sorted(self._changed.union(*self._world.allgather(changed)))
+    def dump(self, step: int) -> dict[str, list[str]]:
+        """If a loop has ended at this step: the parts changed since, and those that usually are."""
+        changed = self._changed_since_loop(step)
+        due = self._usual - changed if step == self._step else set()
+        found = {"changed_since_loop": changed, "due_after_loop": due}
+        return {key: sorted(names) for key, names in found.items() if names}
 
     def hold(self, names: Collection[str] | None = None) -> None:
         """Note the state of these parts, or of all, for `undo`."""
@@ -65,6 +75,13 @@ class Replay:
                     "hyperparameters or tracked objects again. That is undone. With run.epochs, "
                     "code after an epoch's steps never runs twice"
                 )
+
+    def _changed_since_loop(self, step: int) -> set[str]:
+        if step != self._step or self._at_loop_end is None:
+            return self._changed if step == self._step else set()
+        before = self._at_loop_end
+        changed = {name for name, now in self._hashes().items() if before.get(name, now) != now}
+        return self._changed.union(*self._world.allgather(changed))
 
     def _hashes(self) -> dict[str, str]:
         hashes = {}

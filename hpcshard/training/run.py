@@ -297,6 +297,7 @@ class Run:
         self._require_no_rollback(self._reached)
         if (first := engine.steps_taken) == 0:
             engine.digest()  # Raises if only some ranks initialized the weights.
+        self._saver.replay.begin_loop(first, total)
         self._status.update_launch(total=min(total, 2**53 - 1))
         self._logger.begin_loop(total)
         self._met_at = self._clock.now()
@@ -317,8 +318,8 @@ class Run:
             yield step
             must_vote = self._after_step(total)
         self._logger.end_loop()
-        self._save_changes()  # Now, since whatever follows the loop may take long, or fail.
         self._saver.replay.end_loop(engine.steps_taken, total)
+        self._save_changes()  # Now, since whatever follows the loop may take long, or fail.
         self._serve_ctrl_c(edits_possible=False)
 
     def _serve_ctrl_c(self, *, edits_possible: bool) -> None:

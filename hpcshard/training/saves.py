@@ -44,8 +44,7 @@ class RunSaver:
         self._world = world = engine.comms.world
         restored = folder.take_run_state()
         self.tracker = Tracker(engine, folder, restored.get("tracked", {}))
-        changed = restored.get("changed_since_loop", ())
-        self.replay = Replay(self.tracker.parts, world, folder.resumed_step, changed)
+        self.replay = Replay(self.tracker.parts, world, folder.resumed_step, restored)
         self._first_entries: dict[str, str] | None = (
             {} if folder.resumed_step is None else _entries_of(extra)
         )
@@ -119,15 +118,17 @@ class RunSaver:
 
     def _values(self, extra: Any) -> _Values:
         tracked = self.tracker.dump()
-        changed = self.replay.changed_since_loop(self._engine.steps_taken)
+        run: dict[str, Any] = self.replay.dump(self._engine.steps_taken)
         with self._world.failing_together():
             if self._world.rank == 0 and not isinstance(extra, dict):
                 raise HpcshardError(f"run.extra must stay a dict, but is a {type(extra).__name__}")
             named = {"run.extra": extra, "run.track": dict(sorted(tracked.items()))}
             found = [fingerprint(*item) for item in named.items() if self._world.rank == 0]
         size = self._world.broadcast(sum(one.index_bytes for one in found))
-        run = {"tracked": tracked, "changed_since_loop": changed} if tracked or changed else None
-        return _Values(run, "".join(one.hash for one in found), size > index.MAX_INDEX_BYTES // 2)
+        run |= {"tracked": tracked} if tracked else {}
+        return _Values(
+            run or None, "".join(one.hash for one in found), size > index.MAX_INDEX_BYTES // 2
+        )
 
     def _warn_if_ranks_differ(self, extra: Any) -> None:
         """Values that only rank 0 sets are no loss."""

@@ -227,7 +227,11 @@ class RunStatus:
             write_record(self.run / _STOP_RECORD, stop | {"time": round(time.time(), 3)})
         saved_step = self._status.saved_step if state == "hung" else step
         self._post(
-            state=state, saved_step=saved_step, reason=reason, resize=resize, is_final=is_final
+            state=state,
+            saved_step=saved_step,
+            reason=reason,
+            resize=resize,
+            is_final=is_final or UNSET,
         )
 
     def close(self) -> None:

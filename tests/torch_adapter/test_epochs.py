@@ -65,11 +65,21 @@ def test_an_epochs_decay_comes_once_wherever_the_run_stops(ranks, tmp_path, styl
         # Extended, run again when finished, and stopped within an epoch and between two.
         for epochs, crash in [(1, None), (1, None), (4, 4), (4, 6), (4, 8), (4, None)]:
             if style == "start_epoch" and crash == 6:
-                continue  # It skips the loop whose save came before the decay.
+                continue  # The next test has that case.
             rates |= rates_of(tmp_path, style, by_hand, epochs, crash)
         assert rates == {step: 0.1 * 0.5 ** (step // 3) for step in range(12)}
 
     ranks(2, check)
+
+
+def test_skipping_the_loop_whose_decay_is_not_saved_yet_is_warned_of(ranks, tmp_path):
+    def said(epochs, crash):
+        with warnings() as messages:
+            rates_of(tmp_path, "start_epoch", False, epochs, crash)
+        return "the script now skips that loop" in " ".join(messages)
+
+    launches = [(1, None), (4, 4), (4, 6), (4, 7), (4, None)]
+    assert [ranks(1, said, *one)[0] for one in launches] == [False, False, False, True, False]
 
 
 def test_bad_epoch_loops(ranks, tmp_path):
