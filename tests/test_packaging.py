@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -13,16 +14,18 @@ from support import launcher
 
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory):
-    """A folder with the wheel installed in `site`, and a copy of the examples."""
+    """A folder with the examples, and in `site` the wheel, which was built from the sdist."""
     folder = tmp_path_factory.mktemp("installed")
     source, litter = folder / "source", shutil.ignore_patterns("__pycache__")
-    shutil.copytree(launcher.ROOT / "hpcshard", source / "hpcshard", ignore=litter)
+    for name in ("hpcshard", "slurm"):
+        shutil.copytree(launcher.ROOT / name, source / name, ignore=litter, symlinks=True)
     shutil.copytree(launcher.EXAMPLES, folder / "examples", ignore=litter)
     for name in ("setup.cfg", "pyproject.toml", "README.md"):
         shutil.copy(launcher.ROOT / name, source)
+    build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, source]
+    subprocess.run(build, check=True)
     pip = [sys.executable, "-m", "pip", "--quiet"]
     offline = ["--no-deps", "--no-index", "--no-build-isolation"]
-    subprocess.run([*pip, "wheel", *offline, "--wheel-dir", folder, source], check=True)
     (wheel,) = folder.glob("hpcshard-*.whl")
     subprocess.run([*pip, "install", *offline, "--target", folder / "site", wheel], check=True)
     shutil.rmtree(source)
@@ -37,13 +40,19 @@ def run_in(folder, *command):
 
 def test_the_wheel_holds_every_file_and_the_command(installed):
     def files(package):
-        paths = (path for path in package.rglob("*") if "__pycache__" not in path.parts)
-        return {path.relative_to(package) for path in paths}
+        tree = os.walk(package, followlinks=True)
+        paths = (Path(folder, name) for folder, _, names in tree for name in names)
+        return {path.relative_to(package) for path in paths if "__pycache__" not in path.parts}
 
     assert files(installed / "site" / "hpcshard") == files(launcher.ROOT / "hpcshard")
     assert (installed / "site" / "hpcshard" / "py.typed").exists()
     version = run_in(installed, installed / "site" / "bin" / "hpcshard", "--version")
     assert version == f"hpcshard {hs.__version__}\n"
+
+
+def test_the_wheel_prints_the_batch_scripts(installed):
+    script = run_in(installed, installed / "site" / "bin" / "hpcshard", "template", "elastic")
+    assert script == (launcher.ROOT / "slurm" / "elastic.sbatch").read_text()
 
 
 def test_importing_every_public_name_starts_neither_mpi_nor_cuda(installed):

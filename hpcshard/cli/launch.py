@@ -1,6 +1,7 @@
 """Runs a command on MPI ranks, and relaunches it on whatever nodes there are until it finishes.
 
 Inside a Slurm allocation it uses srun, and requeues the job at a time limit or a preemption.
+It does the like under PBS, LSF, Grid Engine and Flux: `hpcshard template` has their scripts.
 Outside, it uses mpiexec, on this machine or on the hosts of a file that you may edit meanwhile.
 
 examples:
@@ -8,22 +9,26 @@ examples:
   hpcshard launch --hostfile hosts --np 2:16 --multiple-of 2 -- python train.py --pipeline 2
 
 exit status: 0 finished; 75 stopped early, and can go on; 130 or 143 interrupted or cancelled;
-otherwise that of the job's original failure
+99 requeued under LSF or Grid Engine; otherwise that of the job's original failure
 """
 
 import argparse
+import math
 import os
+import re
 import shutil
 import signal
+import time
 from pathlib import Path
 
 from hpcshard.core.checks import non_negative, positive, whole_number
 from hpcshard.core.errors import HpcshardError
 from hpcshard.launch.launchers import find_launcher
 from hpcshard.launch.placement import Host, RankRange
-from hpcshard.launch.schedulers import current_scheduler
-from hpcshard.launch.schedulers.base import FixedHosts, Scheduler
+from hpcshard.launch.schedulers import current_scheduler, unknown_allocation
+from hpcshard.launch.schedulers.base import FixedHosts, Scheduler, say
 from hpcshard.launch.schedulers.hostfile import Hostfile
+from hpcshard.launch.schedulers.node_file import NodeFileScheduler
 from hpcshard.launch.state import StateFolder
 from hpcshard.launch.supervisor import THREAD_VARIABLES, Options, Supervisor
 
@@ -39,10 +44,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
     add("--np", "N|MIN:MAX", str, None, "how many ranks (default: one for every slot)")
     add("--multiple-of", "K", int, 1, "keep the number of ranks a multiple of K")
-    add("--ranks-per-node", "N", int, None, "slots a node (default: Slurm's tasks, or else 1)")
-    add("--threads", "N", int, None, "a rank (default: OMP_NUM_THREADS, its Slurm CPUs, or 1)")
+    add("--ranks-per-node", "N", int, None, "slots a node (default: the scheduler's, or else 1)")
+    add("--threads", "N", int, None, "a rank (default: OMP_NUM_THREADS, its job's CPUs, or 1)")
     add("--max-restarts", "N", int, 20, "relaunches after failures; planned stops are free")
     add("--hang-timeout", "SECONDS", float, None, "relaunch if a step takes longer")
+    add("--time-limit", "TIME", str, None, "save and stop within so many seconds, or H:MM:SS")
     add("--grace", "SECONDS", float, 300, "for the job to save and exit when asked to")
     add("--hostfile", "FILE", Path, None, "the hosts, outside Slurm; edit it to resize the job")
     add("--settle", "SECONDS", float, 3, "for which an edited hostfile must stay unchanged")
@@ -71,15 +77,30 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _supervise(options: Options, args: argparse.Namespace) -> int:
+    stop_by = time.time() + _time_limit(args.time_limit)
     scheduler = _scheduler(args, options.ranks)
+    scheduler.stop_by = min(scheduler.stop_by, stop_by)
     launcher = find_launcher(args.launcher, scheduler)
     # Without an allocation the default is 1, so that the bits depend on neither --np nor the host.
     threads = args.threads or _threads_from_environment() or scheduler.cpus_per_rank or 1
     folder = StateFolder(args.state_dir, scheduler, options.command, threads)
     try:
-        return Supervisor(options, scheduler, launcher, folder).run()
+        return scheduler.exit_status(Supervisor(options, scheduler, launcher, folder).run())
     except OSError as error:
         raise HpcshardError(f"cannot keep the job's state in {folder.path}: {error}") from None
+
+
+def _time_limit(text: str | None) -> float:
+    if text is None:
+        return math.inf
+    # Schedulers differ on whether 1:30 is hours or minutes.
+    match = re.fullmatch(r"([0-9]{1,6}):([0-5][0-9]):([0-5][0-9])|([0-9]{1,9})", text.strip())
+    hours, minutes, seconds, total = map(int, match.groups("0")) if match else (0, 0, 0, 0)
+    if not (total := total + 3600 * hours + 60 * minutes + seconds):
+        raise HpcshardError(
+            f"--time-limit must be seconds or H:MM:SS, such as 5400 or 1:30:00, not {text!r}"
+        )
+    return total
 
 
 def _checked_command(words: list[str]) -> list[str]:
@@ -97,7 +118,11 @@ def _checked_command(words: list[str]) -> list[str]:
 def _scheduler(args: argparse.Namespace, ranks: RankRange) -> Scheduler:
     settle = non_negative("--settle", args.settle)
     if (found := current_scheduler()).has_allocation:
-        if args.hostfile:
+        if isinstance(found, NodeFileScheduler):
+            found.least_ranks = ranks.least
+            if args.hostfile:
+                found.given_hosts = Hostfile(args.hostfile, args.ranks_per_node or 1, 0).hosts()
+        elif args.hostfile:
             raise HpcshardError(
                 f"{found.name} job {found.job_id} has its own hosts. Leave out --hostfile"
             )
@@ -105,6 +130,11 @@ def _scheduler(args: argparse.Namespace, ranks: RankRange) -> Scheduler:
         return found
     if args.hostfile:
         return Hostfile(args.hostfile, args.ranks_per_node or 1, settle)
+    if variable := unknown_allocation():
+        say(
+            f"{variable} tells of a scheduler that hpcshard does not know, so only this machine is "
+            "used. Give the job's hosts with --hostfile, and its time with --time-limit"
+        )
     if args.ranks_per_node:
         slots = args.ranks_per_node
         if not ranks.place([Host("localhost", slots)]):

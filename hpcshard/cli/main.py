@@ -12,6 +12,7 @@ from hpcshard.core.version import VERSION
 
 COMMANDS = {
     "launch": "run a job, and relaunch it on whatever nodes there are",
+    "template": "print a batch script for Slurm or another scheduler",
     "doctor": "check this machine or allocation for common faults",
     "plan": "choose a mesh for a model and a cluster, and see whether it fits",
     "tune": "measure this allocation, and write a cluster file",

@@ -97,8 +97,8 @@ class StateFolder:
         try:
             if scheduler.is_batch:
                 tag = zlib.crc32(os.fsencode("\0".join(command)))  # A job may launch several.
-                self.path = parent / f".hpcshard-launch-{scheduler.job_id}-{tag:08x}"
-                if scheduler.restarts == 0:
+                self.path = parent / f".hpcshard-launch-{scheduler.first_job_id}-{tag:08x}"
+                if scheduler.is_first_run:
                     self.remove()  # Job numbers come round again.
                 self.path.mkdir(parents=True, exist_ok=True)
             else:

@@ -1,5 +1,6 @@
 """Launches a command again and again, on the hosts that there are, until it finishes."""
 
+import math
 import os
 import shlex
 import time
@@ -29,7 +30,13 @@ from hpcshard.launch.placement import (
     place,
     total_slots,
 )
-from hpcshard.launch.schedulers.base import JobState, Scheduler, SchedulerError, say
+from hpcshard.launch.schedulers.base import (
+    STOP_BY_VARIABLE,
+    JobState,
+    Scheduler,
+    SchedulerError,
+    say,
+)
 from hpcshard.launch.state import MOST_STALLS, StateFolder
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
@@ -99,6 +106,8 @@ class Supervisor:
             variables[EARLIER_RUNS_VARIABLE] = str(mailbox.earlier_runs)
         if options.hang_timeout:
             variables[HANG_TIMEOUT_VARIABLE] = str(options.hang_timeout)
+        if self._scheduler.stop_by < math.inf:
+            variables[STOP_BY_VARIABLE] = str(int(self._scheduler.stop_by))
         if "PYTHONUNBUFFERED" not in os.environ:  # Or a rank that is killed takes its log along.
             variables["PYTHONUNBUFFERED"] = "1"
         words = self._launcher.command(hosts, mailbox.folder / "hosts")
@@ -175,7 +184,8 @@ class Supervisor:
         if not outcome.is_planned and not outcome.was_asked:
             return self._after_failure(outcome, error, has_advanced=has_advanced)
         is_resize = outcome.status is not None and outcome.status.resize is not None
-        if self._scheduler.has_allocation and not is_resize:
+        is_time_up = is_own_stop and self._scheduler.stop_by < math.inf
+        if (self._scheduler.has_allocation or is_time_up) and not is_resize:
             return self._leave(job, reason)
         say(f"the job stopped ({reason})")
         return None

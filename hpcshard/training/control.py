@@ -40,7 +40,7 @@ class Deadline:
     """Tells when a run must stop in order to save before its allocation ends."""
 
     def __init__(self, scheduler: Scheduler) -> None:
-        self.end, self._started = scheduler.end_time, time.time()
+        self.end, self._started = min(scheduler.end_time, scheduler.stop_by), time.time()
         self._step: int | None = None
         self._steps = 0
         self._step_began = self._longest_step = self._longest_save = 0.0
@@ -71,7 +71,7 @@ class Deadline:
         while not self._closed.wait(pause):
             pause = _REFRESH_SECONDS / 10
             with contextlib.suppress(SchedulerError):
-                self.end = scheduler.deadline()
+                self.end = min(scheduler.deadline(), scheduler.stop_by)
                 pause = _REFRESH_SECONDS
 
 

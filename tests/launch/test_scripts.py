@@ -6,7 +6,7 @@ MPIRUN = launcher.EXAMPLES / "mpirun.sh"
 
 
 def test_shell_scripts_pass_shellcheck():
-    scripts = [*launcher.ROOT.glob("slurm/*.sbatch"), launcher.ROOT / ".ci/run", MPIRUN]
+    scripts = [*launcher.ROOT.glob("slurm/*"), launcher.ROOT / ".ci/run", MPIRUN]
     done = subprocess.run(["shellcheck", *scripts], env=launcher.environment(), capture_output=True)
     assert done.returncode == 0, done.stdout.decode()
 

@@ -3,6 +3,7 @@
 import codecs
 import re
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from hpcshard.core.errors import HpcshardError
@@ -63,32 +64,39 @@ class Hostfile(FixedHosts):
         self._hosts = survivors_first(self._hosts, listed)
 
 
-def read_hostfile(path: Path) -> bytes:
+def read_hostfile(path: Path, source: str = "--hostfile") -> bytes:
+    """`source` is the option or variable that names the file."""
     try:
         if path.exists() and not path.is_file():
-            raise HpcshardError(f"--hostfile {path} is not a regular file. Name one that is")
+            raise HpcshardError(f"{source} {path} is not a regular file. Name one that is")
         with path.open("rb") as file:
             content = file.read(MOST_BYTES + 1)
     except OSError as error:
-        raise HpcshardError(f"cannot read --hostfile {path}: {error.strerror}") from None
+        raise HpcshardError(f"cannot read {source} {path}: {error.strerror}") from None
     if len(content) > MOST_BYTES:
-        raise HpcshardError(f"--hostfile {path} is over {MOST_BYTES >> 20} MiB, so not a hostfile")
+        raise HpcshardError(f"{source} {path} is over {MOST_BYTES >> 20} MiB, so not a hostfile")
     return content
 
 
 def parse_hostfile(content: bytes, path: Path, default_slots: int = 1) -> list[Host]:
-    """A host that is named twice has the slots of both lines."""
+    remedy = "Write one host a line, as `name`, `name slots=2` or `name:2`"
+    return parse_hosts(content, path, lambda entry: _parse_entry(entry, default_slots), remedy)
+
+
+def parse_hosts(
+    content: bytes, path: Path, parse_entry: Callable[[str], Host], remedy: str
+) -> list[Host]:
+    """A host that is named twice has the slots of both lines. `parse_entry` raises ValueError."""
     is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = content.decode("utf-16" if is_utf16 else "utf-8", "replace").replace("\ufeff", "")
     hosts: dict[str, Host] = {}
     for number, line in enumerate(text.rstrip("\x1a").splitlines(), start=1):
         if entry := line.partition("#")[0].strip():
             try:
-                host = _parse_entry(entry, default_slots)
+                host = parse_entry(entry)
             except ValueError as error:
                 raise HpcshardError(
-                    f"{path}, line {number}: {error} in {entry[:80]!r}. "
-                    "Write one host a line, as `name`, `name slots=2` or `name:2`"
+                    f"{path}, line {number}: {error} in {entry[:80]!r}. {remedy}"
                 ) from None
             known = hosts.get(host.name, Host(host.name, 0))
             hosts[host.name] = Host(
@@ -103,14 +111,14 @@ def _parse_entry(entry: str, default_slots: int) -> Host:
     if not match:
         raise ValueError("no host name")
     user, name, after_colon = match.groups()
-    counts = [] if after_colon is None else [_count(after_colon)]
+    counts = [] if after_colon is None else [slot_count(after_colon)]
     limits, options = [], []
     for word in words:
         key, _, value = word.partition("=")
         if key.lower() in _SLOTS:
-            counts.append(_count(value))
+            counts.append(slot_count(value))
         elif key.lower() in _LIMITS:
-            limits.append(_count(value))
+            limits.append(slot_count(value))
         elif key.lower() in _FOR_LAUNCHER and value:
             options.append(f"{key.lower()}={value}")
         else:
@@ -121,7 +129,7 @@ def _parse_entry(entry: str, default_slots: int) -> Host:
     return Host(f"{user}@{name.lower()}" if user else name.lower(), slots, tuple(options))
 
 
-def _count(text: str) -> int:
+def slot_count(text: str) -> int:
     if not re.fullmatch(r"[0-9]{1,6}", text):
         raise ValueError("a slot count that is not a whole number below a million")
     return int(text)
