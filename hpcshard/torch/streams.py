@@ -4,14 +4,16 @@ Of S streams, stream s fills the microbatches s, s + S, ... of every step, and b
 ends. So where it stands follows from the step. A saved position only shortens the way there.
 """
 
-import contextlib
 import copy
+import gc
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 from torch.utils.data import Dataset
 
 from hpcshard.core.errors import HpcshardError, log
@@ -19,6 +21,8 @@ from hpcshard.core.microbatch import Microbatch
 from hpcshard.core.values import fingerprint
 from hpcshard.torch.seeding import seeded_for_loading
 from hpcshard.training.batching import Batching
+
+_SHARED_BYTES = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,7 @@ class Position:
     began: tuple[int, int, int]
     """The step and number of the microbatch in which that epoch began, and its samples by then."""
     state: Any = None
-    """The data set's own `state_dict()`, if it has one."""
+    """The data set's own `state_dict()`, if it has one and `check` can tell that it is exact."""
     check: str | None = None
     """A hash of that first microbatch, unless it holds objects."""
 
@@ -70,12 +74,11 @@ class StreamedMicrobatches(Dataset[Any]):
 
     def _reader(self, stream: int, step: int) -> "_Reader":
         """From the nearest position that gives the samples which it gave before."""
-        start, saved = Position(0, 0, (0, stream, 0)), self._saved.get(stream)
+        saved = self._saved.get(stream)
         if saved is None or saved.step > step:
-            return _Reader(self._streams, stream, start)
+            return _Reader(self._streams, stream, Position(0, 0, (0, stream, 0)))
         # A state_dict may be inexact, as one is that lacks a shuffle buffer.
-        nearest = [saved] * (saved.state is not None) + [replace(saved, state=None)]
-        for position in nearest + [start] * bool(saved.epoch):
+        for position in [saved] * (saved.state is not None) + [replace(saved, state=None)]:
             reader = _Reader(self._streams, stream, position)
             found = reader.read(saved.step, stream)[1]
             if found and found.check == saved.check:
@@ -118,8 +121,8 @@ class _Reader:
         with seeded_for_loading(self._microbatch(step, number)):
             batch = self._streams.collate(samples)
         if position:
-            with contextlib.suppress(HpcshardError):
-                position = replace(position, check=fingerprint("a batch", batch).hash)
+            check = _hash_of(batch) or _hash_of(samples)
+            position = replace(position, check=check, state=position.state if check else None)
         self._last = (step, number), (batch, position)
         return batch, position
 
@@ -144,7 +147,7 @@ class _Reader:
 
     def _begin(self, epoch: int, began: tuple[int, int, int]) -> None:
         """On a copy, as a DataLoader's workers do, so that no epoch depends on those before."""
-        self._dataset = copy.copy(self._streams.datasets[self._stream])
+        self._dataset = _copy_of(self._streams.datasets[self._stream])
         if hasattr(self._dataset, "set_epoch"):
             self._dataset.set_epoch(epoch)
         self._epoch, self._began, self._state = epoch, began, None
@@ -152,3 +155,38 @@ class _Reader:
 
     def _microbatch(self, step: int, number: int) -> Microbatch:
         return Microbatch(np.empty(0, np.int64), self._streams.seed, step, number)
+
+
+def _hash_of(value: Any) -> str | None:
+    try:
+        return fingerprint("a batch", value).hash
+    except HpcshardError:
+        return None
+
+
+def _copy_of(dataset: Any) -> Any:
+    """A deep copy, which shares only large arrays and what cannot be copied, such as open files."""
+    shared: dict[int, Any] = {}
+    seen, pending = {id(dataset)}, gc.get_referents(dataset)
+    while pending:
+        value = pending.pop()
+        if id(value) in seen or isinstance(value, str | int | float | type | FunctionType):
+            continue
+        seen.add(id(value))
+        if isinstance(value, Tensor | np.ndarray):
+            if value.nbytes >= _SHARED_BYTES or isinstance(value, np.memmap):
+                shared[id(value)] = value
+        elif isinstance(value, dict | list | tuple) or _can_be_copied(value):
+            pending += gc.get_referents(value)
+        else:
+            shared[id(value)] = value
+    return copy.deepcopy(dataset, shared)
+
+
+def _can_be_copied(value: object) -> bool:
+    try:
+        if not hasattr(value, "__deepcopy__"):
+            value.__reduce_ex__(4)
+    except (TypeError, RuntimeError):  # The latter is multiprocessing's.
+        return False
+    return not isinstance(value, ModuleType)

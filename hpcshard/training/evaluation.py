@@ -8,7 +8,7 @@ import numpy as np
 
 from hpcshard.comm.mesh import Mesh, comms_of
 from hpcshard.comm.process_groups import ProcessGroups
-from hpcshard.core.checks import is_scalar, listed, non_negative, whole_number
+from hpcshard.core.checks import is_scalar, non_negative, whole_number
 from hpcshard.core.errors import HpcshardError
 from hpcshard.core.microbatch import Microbatch
 from hpcshard.core.values import host_copy
@@ -62,8 +62,8 @@ def combined(results: Iterable[tuple[Microbatch, Any]], comms: ProcessGroups) ->
     forms = [{name: isinstance(term, tuple) for name, term in row.items()} for row in rows]
     if odd := [number for number, form in enumerate(forms) if form != forms[0]]:
         raise HpcshardError(
-            f"the metric must give the same names and forms for every microbatch, but those of "
-            f"microbatch {odd[0]} are not those of the first, {listed(forms[0])}"
+            f"the metric must give the same names and forms for every microbatch, but microbatch "
+            f"{odd[0]} differs from the first. An array with no axis counts as a mean"
         )
     totals = {name: _total([row[name] for row in rows]) for name in rows[0]}
     return totals.get(None, totals)
@@ -73,7 +73,12 @@ def _term(value: Any, samples: int) -> _Term:
     if is_scalar(value):
         return float(value), samples
     if isinstance(value, tuple) and len(value) == 2 and is_scalar(value[0]):
-        return float(value[0]), non_negative("the metric's weight", value[1])
+        if not (weight := non_negative("the metric's weight", value[1])).is_integer():
+            raise HpcshardError(
+                f"in a metric's (mean, weight), the weight is a count, not {weight:g}. For two "
+                "metrics, return a dict"
+            )
+        return float(value[0]), weight
     if not hasattr(value, "shape"):
         raise HpcshardError(
             f"the metric gave a {type(value).__name__}, but must give a mean, (mean, weight), an "

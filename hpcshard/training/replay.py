@@ -27,8 +27,10 @@ class Replay:
         saved: Mapping[str, Any],
     ) -> None:
         self._parts, self._world, self._resumed_step = parts, world, step
-        self._step, self._changed = step, set(saved.get("changed_since_loop", ()))
-        self._usual = self._changed.union(saved.get("due_after_loop", ()))
+        self._step = step if "changed_since_loop" in saved else None
+        """That at which a loop last ended."""
+        self._changed = set(saved.get("changed_since_loop", ()))
+        self._usual = set(saved.get("changed_after_loops", ()))
         """The parts that the script has changed after any loop."""
         self._at_loop_end: dict[str, str] | None = None
         self._held: dict[str, Any] = {}
@@ -45,17 +47,18 @@ class Replay:
 
     def end_loop(self, step: int, total: int) -> None:
         """Of the code that follows, the checkpoint may lack what came after its own step's loop."""
-        self._step, self._changed = step, self._changed_since_loop(step)
-        self._at_loop_end = self._hashes()
+        self._changed = self._changed_since_loop(step)
+        self._step, self._at_loop_end = step if total == step else self._step, self._hashes()
         if step == self._resumed_step:
             self.hold(self._changed if total == step else None)
 
     def dump(self, step: int) -> dict[str, list[str]]:
-        """If a loop has ended at this step: the parts changed since, and those that usually are."""
+        """The parts changed after any loop and, if one has ended at this step, after that."""
         changed = self._changed_since_loop(step)
-        due = self._usual - changed if step == self._step else set()
-        found = {"changed_since_loop": changed, "due_after_loop": due}
-        return {key: sorted(names) for key, names in found.items() if names}
+        if not (usual := self._usual | changed):
+            return {}
+        since = {"changed_since_loop": sorted(changed)} if step == self._step else {}
+        return {"changed_after_loops": sorted(usual), **since}
 
     def hold(self, names: Collection[str] | None = None) -> None:
         """Note the state of these parts, or of all, for `undo`."""

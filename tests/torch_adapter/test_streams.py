@@ -1,6 +1,7 @@
 """Iterable data sets as streams, whose samples no resize skips or repeats."""
 
 import random
+import threading
 
 import pytest
 import torch
@@ -65,6 +66,21 @@ class Forgetful(Seeking):
         yield from buffer
 
 
+class Restless(Files):
+    """It changes what it holds, shares its attributes with shallow copies, and holds a lock."""
+
+    def __init__(self, *files):
+        super().__init__(*files)
+        self.rng, self.order, self.lock = random.Random(0), list(range(23)), threading.Lock()
+
+    def __setstate__(self, attributes):
+        self.__dict__ = attributes
+
+    def __iter__(self):
+        self.rng.shuffle(self.order)
+        return (self.samples()[at] for at in self.order if at < len(self.samples()))
+
+
 def read(folder, kind, steps, options, tracks=True):
     model, opt = tm.sharded()
     sampler = hs.Sampler(None, opt.mesh, batch={0: 5, 5: 9}, microbatch=2)
@@ -96,6 +112,7 @@ def launches(ranks, folder, kind, plan, tracks=True, **options):
     [
         (Files, 1, True, ""),
         (Files, 3, False, "call run.track(loader=loader)"),
+        (Restless, 2, True, ""),
         (Seeking, 2, True, ""),
         (Forgetful, 2, True, "does not bring back its samples"),
     ],

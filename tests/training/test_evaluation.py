@@ -39,6 +39,7 @@ def test_bad_input_raises_on_every_rank(ranks):
             (metric, 9 + mesh.rank, "ranks disagree"),
             (lambda mb: [1.0] if mb.number else 1.0, 9, "on rank 1: the metric gave a list"),
             (lambda mb: (1.0, -1), 9, "weight must be a finite number"),
+            (lambda mb: (1.0, 0.5), 9, "For two metrics, return a dict"),
             (lambda mb: {mb.number: 1.0}, 9, "same names and forms"),
             (lambda mb: np.ones((1, 1 + mb.number)), 9, "differ only in their first axis"),
         ]:
