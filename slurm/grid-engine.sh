@@ -15,5 +15,5 @@
 # The login shell that runs a job may have reset the PATH that qsub had.
 PATH=$SGE_O_PATH:$PATH
 
-# With exec, signals reach the supervisor, and its exit with 99 requeues the job.
+# With exec, signals reach the supervisor, and an exit with 99 requeues the job.
 exec hpcshard launch "$@"

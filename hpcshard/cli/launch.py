@@ -27,6 +27,7 @@ from hpcshard.launch.launchers import find_launcher
 from hpcshard.launch.placement import Host, RankRange
 from hpcshard.launch.schedulers import current_scheduler, unknown_allocation
 from hpcshard.launch.schedulers.base import FixedHosts, Scheduler, say
+from hpcshard.launch.schedulers.flux import Flux, FluxRun
 from hpcshard.launch.schedulers.hostfile import Hostfile
 from hpcshard.launch.schedulers.node_file import NodeFileScheduler
 from hpcshard.launch.state import StateFolder
@@ -80,7 +81,8 @@ def _supervise(options: Options, args: argparse.Namespace) -> int:
     stop_by = time.time() + _time_limit(args.time_limit)
     scheduler = _scheduler(args, options.ranks)
     scheduler.stop_by = min(scheduler.stop_by, stop_by)
-    launcher = find_launcher(args.launcher, scheduler)
+    flux_run = FluxRun.named_by(args.launcher) if isinstance(scheduler, Flux) else None
+    launcher = flux_run or find_launcher(args.launcher, scheduler)
     # Without an allocation the default is 1, so that the bits depend on neither --np nor the host.
     threads = args.threads or _threads_from_environment() or scheduler.cpus_per_rank or 1
     folder = StateFolder(args.state_dir, scheduler, options.command, threads)

@@ -3,20 +3,25 @@
 import json
 import math
 import os
+import shlex
 import time
+import zlib
+from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from hpcshard.core.errors import HpcshardError
-from hpcshard.launch.placement import Host
+from hpcshard.core.records import STOPPED_EARLY
+from hpcshard.launch.placement import Host, total_slots
 from hpcshard.launch.schedulers.base import SchedulerError, ask, say
-from hpcshard.launch.schedulers.node_file import NodeFileScheduler
+from hpcshard.launch.schedulers.node_file import FIRST_JOB_VARIABLE, NodeFileScheduler
 
 _NO_LIMIT = 2**32 - 1
 
 
 class Flux(NodeFileScheduler):
-    name, launcher = "Flux", "flux run"
+    name = "Flux"
 
     def __init__(self) -> None:
         self.has_allocation = bool(os.environ.get("FLUX_URI"))
@@ -53,16 +58,53 @@ class Flux(NodeFileScheduler):
             raise SchedulerError(f"flux gives {left[:80]!r} as the time left")
         return math.inf if int(left) >= _NO_LIMIT else time.time() + int(left)
 
-    def resubmit(self, variables: dict[str, str]) -> None:
+    def resubmit(self) -> int:
         """The jobspec holds the script, its arguments, its environment and the request."""
         system = self._jobspec["attributes"]["system"]
-        system.setdefault("environment", {}).update(variables)
+        system.setdefault("environment", {})[FIRST_JOB_VARIABLE] = self.first_job_id
         system.pop("dependencies", None)
         new = ask("flux", "--parent", "job", "submit", stdin=json.dumps(self._jobspec))
         say(f"it goes on as job {_in_ascii(new.strip())}")
+        return STOPPED_EARLY
 
     def _share(self, granted: list[Host], ranks_per_node: int | None) -> list[Host]:
         return super()._share(granted, ranks_per_node or min(self._gpus.values()) or None)
+
+
+class FluxRun:
+    """The launcher `flux run`."""
+
+    def __init__(self, options: list[str]) -> None:
+        self._options, self._last_name = options, ""
+        self.environment = dict(os.environ)
+
+    @classmethod
+    def named_by(cls, given: str | None) -> "FluxRun | None":
+        """None if the command line `given` is another launcher's."""
+        with suppress(ValueError):
+            words = shlex.split("flux run" if given is None else given)
+            if words[:2] == ["flux", "run"]:
+                return cls(words[2:])
+        return None
+
+    def command(self, hosts: Sequence[Host], listing: Path) -> list[str]:
+        # Launches that run side by side have their listings in one folder.
+        name = f"hpcshard-{zlib.crc32(bytes(listing.parent)):08x}"
+        last, self._last_name = self._last_name, name
+        if last not in ("", name):  # A hung job outlives its `flux run`, and keeps the nodes.
+            with suppress(SchedulerError):
+                if left := ask("flux", "jobs", f"--name={last}", "-n", "-o", "{id.dec}").split():
+                    ask("flux", "cancel", *left)
+        listing.write_text("".join(f"{host.name}\n" * host.slots for host in hosts))
+        return [
+            *("flux", "run", f"--nodes={len(hosts)}", f"--ntasks={total_slots(hosts)}"),
+            "--exclusive",  # So that the ranks get all of the job's cores and GPUs.
+            f"--requires=host:{','.join(host.name for host in hosts)}",
+            f"--taskmap=hostfile:{listing}",
+            "--setopt=exit-on-error",
+            *self._options,
+            f"--job-name={name}",
+        ]
 
 
 def _in_ascii(job: str) -> str:

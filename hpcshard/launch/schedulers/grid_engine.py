@@ -4,12 +4,20 @@ import math
 import os
 import re
 import socket
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
+from hpcshard.core.records import STOPPED_EARLY
 from hpcshard.launch.placement import Host
-from hpcshard.launch.schedulers.base import SchedulerError, ask, number_in
+from hpcshard.launch.schedulers.base import SchedulerError, ask, number_in, say
 from hpcshard.launch.schedulers.hostfile import slot_count
-from hpcshard.launch.schedulers.node_file import REQUEUE_STATUS, NodeFileScheduler, seconds_in
+from hpcshard.launch.schedulers.node_file import (
+    FIRST_JOB_VARIABLE,
+    REQUEUE_STATUS,
+    NodeFileScheduler,
+    seconds_in,
+)
 
 _ERROR_STATUS = 100  # It leaves the job in the queue, in an error state.
 _INTERACTIVE = ("INTERACTIVE", "QLOGIN", "QRLOGIN", "QRSH")
@@ -28,6 +36,15 @@ class GridEngine(NodeFileScheduler):
         self.restarts = min(number_in("RESTARTED") or 0, 1)  # Grid Engine does not count them.
         is_interactive = os.environ.get("JOB_SCRIPT") in _INTERACTIVE or "QRSH_PORT" in os.environ
         self.is_batch = not is_interactive
+
+    @cached_property
+    def first_job_id(self) -> str:
+        """A copy has it in its context, since qresub can set no variable."""
+        with suppress(SchedulerError):
+            pattern = rf"^context:.*\b{FIRST_JOB_VARIABLE}=([0-9]+)"
+            if first := re.search(pattern, ask("qstat", "-j", self._number), re.M):
+                return first[1]
+        return self.job_id
 
     def granted_hosts(self) -> list[Host]:
         if self.node_file_variable in os.environ or "PE" in os.environ:
@@ -51,10 +68,22 @@ class GridEngine(NodeFileScheduler):
             raise SchedulerError(f"cannot read {self._spool}: {error.strerror}") from None
         return started + min(map(seconds_in, limits), default=math.inf)
 
-    def resubmit(self, variables: dict[str, str]) -> None:
-        try:
-            settings = Path(self._spool, "config").read_text(errors="replace")
-        except OSError:
-            return
-        if re.search(r"^forbid_reschedule=1", settings, re.M):
-            raise SchedulerError("the site has set FORBID_RESCHEDULE")
+    def resubmit(self) -> int:
+        # After an exit with 99, Grid Engine 8.1 may bar a job from all of its hosts but the first.
+        if len(self.hosts()) > 1 and self.job_id == self._number:  # qresub cannot copy one task.
+            try:
+                return self._submit_copy()
+            except SchedulerError as error:
+                say(f"{error}. Exiting with {REQUEUE_STATUS} instead")
+        with suppress(OSError):
+            if b"\nforbid_reschedule=1" in Path(self._spool, "config").read_bytes():
+                raise SchedulerError("the site has set FORBID_RESCHEDULE")
+        return REQUEUE_STATUS
+
+    def _submit_copy(self) -> int:
+        answer = ask("qresub", "-h", "u", self._number)
+        if not (copy := re.search(r"Your job ([0-9]+)", answer)):
+            raise SchedulerError(f"qresub names no job in {answer.strip()!r}")
+        ask("qalter", "-ac", f"{FIRST_JOB_VARIABLE}={self.first_job_id}", "-h", "U", copy[1])
+        say(f"it goes on as job {copy[1]}")
+        return STOPPED_EARLY

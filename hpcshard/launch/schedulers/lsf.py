@@ -31,6 +31,7 @@ class Lsf(NodeFileScheduler):
             raise SchedulerError(f"bjobs gives {left[:80]!r} as the time left, and no run limit")
         return time.time() + 3600 * int(match[1]) + 60 * (int(match[2]) - 1)  # It may round up.
 
-    def resubmit(self, variables: dict[str, str]) -> None:
+    def resubmit(self) -> int:
         if str(REQUEUE_STATUS) not in os.environ.get("LSB_EXIT_REQUEUE", "").split():
             say(f"LSF does so if it had `bsub -Q {REQUEUE_STATUS}`. If not, submit it again")
+        return REQUEUE_STATUS

@@ -14,24 +14,24 @@ from hpcshard.launch.schedulers.base import JobState, Scheduler, SchedulerError,
 from hpcshard.launch.schedulers.hostfile import parse_hosts, read_hostfile
 
 REQUEUE_STATUS = 99
-_FIRST_JOB_VARIABLE = "HPCSHARD_FIRST_JOB"
+FIRST_JOB_VARIABLE = "HPCSHARD_FIRST_JOB"
 _REMEDY = "Give the job's hosts with --hostfile"
 
 
 class NodeFileScheduler(Scheduler):
-    """A subclass gives `deadline`, and `resubmit` unless an exit with 99 requeues its jobs."""
+    """A subclass reads its job from the environment, and gives `deadline` and `resubmit`."""
 
     node_file_variable = ""
     reserved_statuses: tuple[int, ...] = ()
-    """Those that the scheduler acts on. They include REQUEUE_STATUS if that requeues a job."""
+    """Those that the scheduler acts on, so that a failure must not end with one."""
     given_hosts: list[Host] | None = None
     """The user's, which stand in for the node file."""
     least_ranks = 1
-    _is_requeued = False
+    _requeued_with: int | None = None
 
     @property
     def first_job_id(self) -> str:
-        return os.environ.get(_FIRST_JOB_VARIABLE) or self.job_id
+        return os.environ.get(FIRST_JOB_VARIABLE) or self.job_id
 
     @property
     def is_first_run(self) -> bool:
@@ -66,23 +66,24 @@ class NodeFileScheduler(Scheduler):
         return self._hosts
 
     def state(self) -> JobState:
-        if self._is_requeued:
+        if self._requeued_with is not None:
             return JobState.REQUEUED
         return JobState.OUT_OF_TIME if time.time() >= self.stop_by else JobState.RUNNING
 
     def requeue(self) -> None:
         if not self.is_batch:
             raise SchedulerError("only a batch script can be")
-        self.resubmit({_FIRST_JOB_VARIABLE: self.first_job_id})
-        self._is_requeued = True
+        self._requeued_with = self.resubmit()
 
-    def resubmit(self, variables: dict[str, str]) -> None:
-        """See that the job runs again, or raise SchedulerError. A new job needs `variables`."""
+    def resubmit(self) -> int:
+        """See that the job runs again, or raise SchedulerError. Returns the status to exit with.
+
+        A new job must be told `first_job_id`.
+        """
+        raise SchedulerError(f"{self.name} cannot do that")
 
     def exit_status(self, status: int) -> int:
-        if self._is_requeued and REQUEUE_STATUS in self.reserved_statuses:
-            return REQUEUE_STATUS
-        return 1 if status in self.reserved_statuses else status
+        return self._requeued_with or (1 if status in self.reserved_statuses else status)
 
     def _share(self, granted: list[Host], ranks_per_node: int | None) -> list[Host]:
         """The ranks that each host takes. Where slots outnumber them, the rest become threads."""

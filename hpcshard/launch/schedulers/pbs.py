@@ -6,8 +6,9 @@ import re
 import time
 from pathlib import Path
 
+from hpcshard.core.records import STOPPED_EARLY
 from hpcshard.launch.schedulers.base import SchedulerError, ask, say
-from hpcshard.launch.schedulers.node_file import NodeFileScheduler, seconds_in
+from hpcshard.launch.schedulers.node_file import FIRST_JOB_VARIABLE, NodeFileScheduler, seconds_in
 
 # They describe this allocation, and qsub -V would carry them into the next.
 _STALE = re.compile(r"PBS_(O_\w+|JOB\w+|NODE\w+)|CUDA_VISIBLE_DEVICES|NCPUS|TMPDIR")
@@ -31,7 +32,7 @@ class Pbs(NodeFileScheduler):
             raise SchedulerError("qstat does not say when the job started") from None
         return started + seconds_in(limit)
 
-    def resubmit(self, variables: dict[str, str]) -> None:
+    def resubmit(self) -> int:
         """With the first qsub's words, since sites demand resources that only the user knows."""
         if "[" in self.job_id:
             raise SchedulerError("that would submit its whole array again")
@@ -43,8 +44,9 @@ class Pbs(NodeFileScheduler):
         if not words or "--" in words or not Path(folder, words[-1]).is_file():
             raise SchedulerError(f"`qsub {arguments}` does not end with a script in {folder}")
         env = {k: v for k, v in os.environ.items() if not _STALE.fullmatch(k)}
-        env |= {"PWD": folder, **variables}
+        env |= {"PWD": folder, FIRST_JOB_VARIABLE: self.first_job_id}
         say(f"it goes on as job {ask('qsub', '-V', *words, env=env, cwd=folder).strip()}")
+        return STOPPED_EARLY
 
     def _describe(self) -> dict[str, str]:
         unfolded = ask("qstat", "-f", self.job_id).replace("\n\t", "")
