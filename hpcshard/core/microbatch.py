@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -23,6 +24,11 @@ class Microbatch:
     def rng(self) -> np.random.Generator:
         """A generator that is the same on whichever rank the microbatch lands."""
         return stream_of(self)
+
+    def take(self, dataset: Any) -> Any:
+        """`dataset[indices]`, also for h5py, which reads only rising positions without repeats."""
+        rising, places = np.unique(self.indices, return_inverse=True)
+        return dataset[rising][places]
 
 
 def stream_of(microbatch: Microbatch, *key: int) -> np.random.Generator:

@@ -1,15 +1,17 @@
-"""The public optimizer for NumPy and CuPy parameters, and what Pipeline shares with it."""
+"""The public optimizer for arrays, and what Pipeline shares with it."""
 
 from collections.abc import Collection, Mapping
 from typing import Any, SupportsFloat
 
 from hpcshard.comm.mesh import Mesh, comms_of
-from hpcshard.core.dtypes import Array, Gradients
+from hpcshard.core.checks import one_of
+from hpcshard.core.errors import HpcshardError
 from hpcshard.sharding.engine import Engine, StepResult
 from hpcshard.sharding.loss_scale import LossScale
 from hpcshard.sharding.params import Params
 from hpcshard.sharding.rules import Rule
 from hpcshard.sharding.settings import Settings
+from hpcshard.sharding.trees import ParamTree, Tree
 from hpcshard.sharding.tuning import make_engine
 
 
@@ -42,8 +44,10 @@ class ShardedOptimizer(EngineOwner):
     """An optimizer whose gradients and state are split over the ranks of a mesh. Collective.
 
     Args:
-        params: Names and arrays, in the order of the forward pass. They are copied from the first
-            replica; train on `opt.params` afterwards. Each pipeline stage passes its own.
+        params: Names and arrays, in the order of the forward pass, or nested dicts and lists of
+            arrays, whose names are their paths, as in "layers.0.w". An array may be complex, and
+            of any library with DLPack. They are copied from the first replica; train on
+            `opt.params` afterwards. Each pipeline stage passes its own.
         rule: An AdamW, Adam, SGD or Muon, or an object of your own with `lr` and `update`.
         mesh: The ranks that share the work.
         clip_norm: Scale the mean gradient down to at most this norm.
@@ -60,11 +64,13 @@ class ShardedOptimizer(EngineOwner):
         loss_scale: "dynamic", a LossScale or a number. Multiply gradients by `opt.loss_scale`.
         offload: Keep masters and moments in pinned host memory, and update them on the CPU. The
             results are the same. On the CPU device it changes nothing.
+        conjugate: True if complex gradients come as jax.grad gives them, and False if they are as
+            PyTorch's. None means False, but refuses those of JAX, which could be either.
     """
 
     def __init__(
         self,
-        params: Mapping[str, Array],
+        params: Tree,
         rule: Rule,
         mesh: Mesh,
         *,
@@ -77,6 +83,7 @@ class ShardedOptimizer(EngineOwner):
         frozen: str | Collection[str] | None = None,
         loss_scale: LossScale | float | str | None = None,
         offload: bool = False,
+        conjugate: bool | None = None,
     ) -> None:
         comms = comms_of(mesh)
         comms.check_same_collective("hpcshard.ShardedOptimizer()")
@@ -93,24 +100,55 @@ class ShardedOptimizer(EngineOwner):
                 loss_scale=loss_scale,
                 offload=offload,
             )
-        self._engine = make_engine(params, settings, comms)
+            one_of("conjugate", conjugate, (None, False, True))
+            self._tree = ParamTree(conjugate)
+            arrays = self._tree.flatten(params)
+        comms.world.require_same("the optimizer's settings", {"conjugate": conjugate})
+        self._engine = make_engine(arrays, settings, comms)
+        with comms.world.failing_together():
+            self._tree.attach(self._engine)
+
+    @property
+    def params(self) -> Tree:
+        """This stage's weights, in the form that they were given in.
+
+        They are writable views, and an edit made alike on every rank holds. JAX's arrays come back
+        as JAX's, which no step changes, so read this again after each. `opt.params = tree` copies
+        a tree's arrays in.
+        """
+        return self._tree.get()
+
+    @params.setter
+    def params(self, tree: Tree) -> None:
+        self._tree.set(tree)
 
     def accumulate(
-        self, grads: Gradients, *, weight: float = 1.0, loss: SupportsFloat | None = None
+        self, grads: Tree, *, weight: float = 1.0, loss: SupportsFloat | None = None
     ) -> None:
         """Add one microbatch's mean gradient to this step.
 
         Ranks may make different numbers of calls.
 
         Args:
-            grads: A mapping, or an iterator of `(name, array)`. An iterator in the reverse order
-                of `params` is reduced as it goes. Arrays are not changed, and may be reused once
-                the iterator advances or the call returns.
+            grads: A mapping, a tree like `params`, or an iterator of `(name, array)`. An iterator
+                in the reverse order of `params` is reduced as it goes. Arrays are not changed, and
+                may be reused once the iterator advances or the call returns.
             weight: What the gradient is a mean over, such as the number of samples or tokens.
             loss: The microbatch's mean loss, for the step's result.
         """
-        self._engine.accumulate(grads, weight, loss)
+        try:
+            named = self._tree.gradients(grads)
+        except HpcshardError as error:
+            self._engine.refuse(error)
+        self._engine.accumulate(named, weight, loss)
 
     def step(self) -> StepResult:
         """Apply the weighted mean over all microbatches of all ranks. Collective."""
-        return self._engine.step()
+        try:
+            self._tree.release()
+        except HpcshardError as error:
+            self._engine.refuse(error)
+        try:
+            return self._engine.step()
+        finally:
+            self._tree.end_step()

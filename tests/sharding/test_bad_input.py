@@ -31,10 +31,10 @@ def test_bad_arguments(make, message):
 
 
 BAD_SETUPS = [
-    ({"params": [ONES]}, "params must map names to arrays"),
+    ({"params": ONES}, "expected arrays in dicts, lists or tuples, but a ndarray came"),
     ({"params": {}}, "params is empty"),
     ({"params": {3: ONES}}, "names must be non-empty strings"),
-    ({"params": {"w": [1.0]}}, "'w' must be a NumPy or CuPy array, not a list"),
+    ({"params": {"w": [1.0]}}, "'w.0' must be a NumPy or CuPy array, not a float"),
     ({"params": {"w": np.arange(3)}}, "'w' has dtype int64"),
     ({"params": {"w": ONES.astype(">f4")}}, "'w' has dtype >f4"),
     ({"params": {"w": ONES, "v": ONES}}, "'w' and 'v' share their memory"),
