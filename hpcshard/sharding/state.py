@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from hpcshard.core.dtypes import DTYPES, Array, HostArray, is_half, wide
 from hpcshard.core.grid import Grid
@@ -44,6 +44,13 @@ class ResumeHistory:
     sampler: dict[str, Any] | None = None
 
 
+class Schedule(NamedTuple):
+    """How often an optimizer's schedulers have been stepped, and its hyperparameters' values."""
+
+    steps: int
+    values: list[float]
+
+
 @dataclass(frozen=True)
 class Stateful:
     """State that an adapter keeps outside the optimizer, such as a scheduler's."""
@@ -51,6 +58,8 @@ class Stateful:
     dump: Callable[[], Any]
     """Returns JSON values and NumPy arrays. Called on every rank; the first replica's is saved."""
     restore: Callable[[Any], None]
+    schedule: Callable[[], Schedule] | None = None
+    """Set if it holds an optimizer's schedulers and hyperparameters."""
 
 
 class SlotShards:

@@ -179,7 +179,7 @@ class TorchOptimizer(Optimizer):
             module.check()
             return schedulers.dump()
 
-        engine.stateful["torch"] = Stateful(dump, schedulers.restore)
+        engine.stateful["torch"] = Stateful(dump, schedulers.restore, schedulers.schedule)
         engine.on_discard.append(hooks.drop_gradients)
         for number, member in enumerate(members):
             if member.whole:

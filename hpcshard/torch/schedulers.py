@@ -15,9 +15,11 @@ import numpy as np
 import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
+from torch.utils._pytree import tree_leaves
 
 from hpcshard.core.errors import HpcshardError
 from hpcshard.core.values import name_of
+from hpcshard.sharding.state import Schedule
 from hpcshard.torch.param_groups import Member
 
 _NOT_SETTINGS = ("params", "param_names")
@@ -78,6 +80,11 @@ class SchedulerState:
                         f"the script's {key}={now[key]} is ignored: the run began with {then[key]} "
                         "and its schedule goes on from there. load_weights starts a new one"
                     )
+
+    def schedule(self) -> Schedule:
+        leaves = tree_leaves(_comparable([list(group.values()) for group in self._group_values()]))
+        values = [float(leaf) for leaf in leaves if isinstance(leaf, int | float)]
+        return Schedule(sum(map(_position, self._schedulers().values())), values)
 
     def before_step(self) -> None:
         """By the first step, the script has made its schedulers."""

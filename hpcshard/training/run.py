@@ -276,7 +276,7 @@ class Run:
         self, steps: Iterator[int], batching: Batching
     ) -> Iterator[tuple[int, Iterator[int]]]:
         def rest_of_epoch(first: int, stop: int) -> Iterator[int]:
-            self._saver.replay.undo()
+            self._saver.replay.undo(after_loop=False)
             yield first
             yield from itertools.islice(steps, stop - first - 1)
 
@@ -319,7 +319,8 @@ class Run:
             must_vote = self._after_step(total)
         self._logger.end_loop()
         self._saver.replay.end_loop(engine.steps_taken, total)
-        self._save_changes()  # Now, since whatever follows the loop may take long, or fail.
+        if engine.steps_taken != self._folder.resumed_step:  # Or the script is still catching up.
+            self._save_changes()  # Now, since whatever follows the loop may take long, or fail.
         self._serve_ctrl_c(edits_possible=False)
 
     def _serve_ctrl_c(self, *, edits_possible: bool) -> None:

@@ -45,6 +45,7 @@ class RunSaver:
         restored = folder.take_run_state()
         self.tracker = Tracker(engine, folder, restored.get("tracked", {}))
         self.replay = Replay(self.tracker.parts, world, folder.resumed_step, restored)
+        self.replay.note_restored()
         self._first_entries: dict[str, str] | None = (
             {} if folder.resumed_step is None else _entries_of(extra)
         )
@@ -54,6 +55,7 @@ class RunSaver:
     def track(self, name: str, tracked: Any) -> None:
         was_saved = name in self._folder.unclaimed_optimizers()
         self.tracker.add(name, tracked)
+        self.replay.note_restored()
         if was_saved and name in self.tracker.engines and self._state_hashes:
             self._state_hashes[name] = _hash_of(self.tracker.engines[name])
 

@@ -61,13 +61,15 @@ class Tracker:
         return self._unclaimed | {name: self._gathered(name) for name in self._objects}
 
     def parts(self) -> dict[str, Stateful]:
-        """All state beside weights and moments, the run's own optimizer's too, by lasting names."""
+        """The objects, and the schedules of all optimizers, the run's own too, by lasting names."""
         parts = {
             name: Stateful(tracked.state_dict, tracked.load_state_dict)
             for name, tracked in self._objects.items()
         }
         for name, engine in {"": self._engine, **self.engines}.items():
-            parts |= {f"{name}.{key}": part for key, part in engine.stateful.items()}
+            parts |= {
+                f"{name}.{key}": part for key, part in engine.stateful.items() if part.schedule
+            }
         return parts
 
     def warn_of_untracked(self) -> None:

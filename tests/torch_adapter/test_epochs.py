@@ -82,6 +82,27 @@ def test_skipping_the_loop_whose_decay_is_not_saved_yet_is_warned_of(ranks, tmp_
     assert [ranks(1, said, *one)[0] for one in launches] == [False, False, False, True, False]
 
 
+@pytest.mark.parametrize("is_ahead", [False, True])
+def test_values_that_the_script_assigns_between_loops_hold(ranks, tmp_path, is_ahead):
+    def rates(by_epoch, crash):
+        (model, opt), found = small(by_epoch[0]), []
+        with contextlib.suppress(CrashError), hs.Run(tmp_path, opt, save_every=1, **QUIET) as run:
+            for epoch, rate in enumerate(by_epoch):
+                if epoch or is_ahead:
+                    opt.param_groups[0]["lr"] = rate
+                model.bias.requires_grad_(epoch > 0)
+                for _ in run.steps(3 * epoch + 3):
+                    found.append((take_step(model, opt, crash), model.bias.requires_grad))
+        return found
+
+    def check():
+        found = [one for crash in (2, 3, 4, 4, 7) for one in rates([0.1, 0.5, 0.2], crash)]
+        assert found == [(0.1, False)] * 3 + [(0.5, True)] * 3 + [(0.2, True)]
+        assert rates([0.1, 0.5, 0.3], 8) == rates([0.1, 0.5, 0.3], None) == [(0.3, True)]
+
+    ranks(1, check)
+
+
 def test_bad_epoch_loops(ranks, tmp_path):
     def check():
         model, opt = small()
