@@ -1,7 +1,6 @@
 """What users install: a built wheel, used from outside the checkout."""
 
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,27 +8,12 @@ from pathlib import Path
 import pytest
 
 import hpcshard as hs
-from support import launcher
+from support import launcher, wheel
 
 
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory):
-    """A folder with the examples, and in `site` the wheel, which was built from the sdist."""
-    folder = tmp_path_factory.mktemp("installed")
-    source, litter = folder / "source", shutil.ignore_patterns("__pycache__")
-    for name in ("hpcshard", "slurm"):
-        shutil.copytree(launcher.ROOT / name, source / name, ignore=litter, symlinks=True)
-    shutil.copytree(launcher.EXAMPLES, folder / "examples", ignore=litter)
-    for name in ("setup.cfg", "pyproject.toml", "README.md"):
-        shutil.copy(launcher.ROOT / name, source)
-    build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, source]
-    subprocess.run(build, check=True)
-    pip = [sys.executable, "-m", "pip", "--quiet"]
-    offline = ["--no-deps", "--no-index", "--no-build-isolation"]
-    (wheel,) = folder.glob("hpcshard-*.whl")
-    subprocess.run([*pip, "install", *offline, "--target", folder / "site", wheel], check=True)
-    shutil.rmtree(source)
-    return folder
+    return wheel.install(tmp_path_factory.mktemp("installed"))
 
 
 def run_in(folder, *command):
