@@ -18,7 +18,7 @@ with hs.Run("runs/minimal", opt, sampler=sampler, save_every=100) as run:
         for mb in sampler.at(step):  # This rank's share of the batch.
             x, y = X[mb.indices], Y[mb.indices]
             error = x @ opt.params["w"] + opt.params["b"] - y
-            grads = {"w": 2 * x.T @ error / len(x), "b": 2 * error.mean()}
+            grads = {"w": 2 * x.T @ error / len(x), "b": np.mean(2 * error)}
             opt.accumulate(grads, weight=len(x), loss=np.mean(error**2))
         opt.step()
 

@@ -71,7 +71,7 @@ class Graph:
         return self.task[edge.source].rank, self.task[edge.target].rank
 
     def _check_edges(self) -> None:
-        sorter = graphlib.TopologicalSorter[str]()
+        sorter: graphlib.TopologicalSorter[str] = graphlib.TopologicalSorter()
         inputs = Counter((edge.target, edge.label) for edge in self.edges)
         for edge in self.edges:
             if edge.source not in self.task or edge.target not in self.task:

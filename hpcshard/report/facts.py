@@ -140,7 +140,7 @@ def _was_idle(launch: Launch) -> bool:
     return launch.step == launch.first_step and not launch.redone_steps
 
 
-def _are_counts(steps: Steps) -> np.typing.NDArray[np.bool_]:
+def _are_counts(steps: Steps) -> HostArray:
     return np.asarray((steps.ranks >= 1) & (steps.ranks < 2**31) & (steps.ranks % 1 == 0))
 
 

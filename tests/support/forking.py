@@ -24,9 +24,11 @@ cpu_target.target_context.refresh()
 """
 _TORCH = """
 import torch._dynamo, torch.distributed.checkpoint, torch.distributed.fsdp
-from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2LMHeadModel
-from transformers import ByT5Tokenizer, LlamaForCausalLM, Trainer
-import peft
+import importlib.util
+if importlib.util.find_spec("transformers"):  # `make test-lowest` has none.
+    from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2LMHeadModel
+    from transformers import ByT5Tokenizer, LlamaForCausalLM, Trainer
+    import peft
 """
 _commands = {}
 
