@@ -85,7 +85,7 @@ class Links:
     def __init__(
         self, files: FrozenFiles, source: Path, index: Index, to: Destination, rank: int, ranks: int
     ) -> None:
-        self._files, self.index, self._folder = files, replace(index, suffix=to.suffix), to.folder
+        self._files, self.index, self._to = files, replace(index, suffix=to.suffix), to
         self._paths = {
             file: (source / file_name(*file, index.suffix), to.folder / file_name(*file, to.suffix))
             for file in list(index.files())[rank::ranks]
@@ -98,24 +98,31 @@ class Links:
                 os.utime(target)  # Scratch file systems purge files by their age.
         except OSError:
             return False
-        return self._passes(Reader.check)
+        return self._passes(Reader.check, [self._to.folder])
 
     def verify(self) -> bool:
         """Read every byte. Damage would otherwise be handed on until a resume needs the files."""
-        return self._passes(Reader.verify)
+        # The commit waits only for ranks that write, so it may rename the folder meanwhile.
+        return self._passes(Reader.verify, [self._to.folder, self._to.path])
 
     def remove(self) -> None:
         for _, target in self._paths.values():
             with contextlib.suppress(OSError):
                 target.unlink()
 
-    def _passes(self, check: Callable[[Reader, str, int], None]) -> bool:
-        with contextlib.closing(Reader(self._folder, self.index)) as reader:
+    def _passes(self, check: Callable[[Reader, str, int], None], folders: list[Path]) -> bool:
+        """Whether all files pass, in the first of the folders where they can be read."""
+        for folder in folders:
             try:
-                for file in self._paths:
-                    check(reader, *file)
-            except HpcshardError as error:
-                if isinstance(error, DamageError):
-                    self._files.note_damage(error)
+                with contextlib.closing(Reader(folder, self.index)) as reader:
+                    for file in self._paths:
+                        check(reader, *file)
+            except DamageError as error:
+                self._files.note_damage(error)
                 return False
-        return True
+            except HpcshardError:
+                if os.access(folder, os.F_OK):
+                    return False
+            else:
+                return True
+        return False

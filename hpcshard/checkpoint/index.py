@@ -72,7 +72,7 @@ class Store(Struct, frozen=True, dict=True):
 
 
 class Part(Struct, frozen=True, dict=True):
-    """Files of one size and structure, one for each rank that wrote them."""
+    """Files of one size and structure, each written by one rank."""
 
     files: Annotated[int, Meta(gt=0, le=_MAX_FILES)]
     size: Count

@@ -1,7 +1,8 @@
-"""One save: capture the state with all ranks, write each rank's files, and commit on rank 0."""
+"""One save: capture the state with all ranks, write its files, and commit on rank 0."""
 
 import functools
 import mmap
+import socket
 import sys
 import threading
 from collections import defaultdict
@@ -16,6 +17,7 @@ import msgspec
 import numpy as np
 import threadpoolctl
 
+from hpcshard.checkpoint.aggregation import Aggregation, DataFile, templates_for
 from hpcshard.checkpoint.files import created, write_at
 from hpcshard.checkpoint.folders import Destination
 from hpcshard.checkpoint.frozen import Links, frozen_files_of, frozen_hashes
@@ -24,15 +26,23 @@ from hpcshard.checkpoint.index import (
     DynamicScale,
     Entry,
     Index,
-    Part,
     Piece,
     Resize,
     file_key,
     file_name,
     index_bytes,
 )
-from hpcshard.checkpoint.plan import entries_of, part_of, stores_of
-from hpcshard.checkpoint.writer import FileTemplate, Slices, StoreShape, template_of, write_file
+from hpcshard.checkpoint.plan import (
+    FROZEN,
+    PartPlan,
+    Source,
+    entries_of,
+    placed,
+    plan_parts,
+    shapes_of,
+    stores_of,
+)
+from hpcshard.checkpoint.writer import Slices, StoreShape, write_file
 from hpcshard.comm.consensus import Group
 from hpcshard.core.dtypes import DTYPES, HostArray
 from hpcshard.core.errors import HpcshardError
@@ -87,21 +97,11 @@ class Snapshot:
         return self._copies[bucket.index, slot]
 
 
-@dataclass(frozen=True)
-class _File:
-    """A data file that this rank writes."""
-
-    part: str
-    number: int
-    template: FileTemplate
-    slices: Slices
-
-
 @dataclass
 class _Report:
     """What a rank tells rank 0 at each save. Most of it comes from each stage's first replica."""
 
-    parts: dict[str, Part] = field(default_factory=dict)
+    sources: list[Source] = field(default_factory=list)
     updates: dict[str, int] = field(default_factory=dict)
     rules: dict[str, str] = field(default_factory=dict)
     state: dict[str, Any] = field(default_factory=dict)
@@ -118,7 +118,7 @@ class Save:
     def __init__(
         self,
         destination: Destination,
-        files: list[_File],
+        files: list[DataFile],
         index: Index | None,
         unverified: Links | None,
     ) -> None:
@@ -191,29 +191,29 @@ class Saver:
         snapshots: bool = False,
     ) -> None:
         self._engine, self._sampler = engine, None if sampler is None else dict(sampler)
-        comms = engine.comms
+        comms, world = engine.comms, engine.comms.world
         self._stores = stores_of(engine.layout)
-        self._parts: dict[bool, tuple[str, FileTemplate]] = {}
-        """The stage's name and template for its frozen weights, and for the others."""
-        for frozen in (False, True):
-            if stores := self._stores_that_are(frozen):
-                shapes = tuple(
-                    StoreShape(
-                        name,
-                        tuple(bucket.slice_length for bucket in buckets),
-                        tuple(engine.slots(buckets[0]).items()),
-                    )
-                    for name, buckets in stores.items()
-                )
-                part = part_of(shapes[0].name, comms.pipeline.rank)
-                self._parts[frozen] = part, template_of(engine.layout.replicas, shapes)
-        with comms.world.failing_together():
-            slices = self._slices(frozen=False)
+        self._shapes = shapes_of(engine.layout, comms.pipeline.rank, engine.slots)
+        with world.failing_together():
+            slices = self._slices(name for name in self._shapes if not name.startswith(FROZEN))
             self._snapshot = Snapshot(engine, slices, reused=True) if snapshots else None
-        self._parameters: dict[str, Entry] = {}
-        if comms.replicas.rank == 0:
-            for entries in comms.pipeline.gather(entries_of(engine.layout, comms.pipeline.rank)):
-                self._parameters |= entries
+        is_first = comms.replicas.rank == 0
+        stage = (self._shapes, entries_of(engine.layout, comms.pipeline.rank)) if is_first else None
+        ranks = world.gather((socket.gethostname(), engine.slice_index, stage))
+        self._nodes = [node for node, _, _ in ranks]
+        """Only rank 0 has them, so only its plans hold anything."""
+        sources: list[Source] = []
+        entries: dict[str, Entry] = {}
+        for first, (_, _, stage) in enumerate(ranks):
+            if stage:
+                replicas = range(first, first + comms.replicas.size)
+                holders = sorted(replicas, key=lambda rank: ranks[rank][1])
+                sources += [Source(name, (*holders,), stores) for name, stores in stage[0].items()]
+                entries |= stage[1]
+        self._plans = world.broadcast(plan_parts(sources, self._nodes))
+        """Of the sliced parts. Those of arrays can change, so each save plans them."""
+        self._templates = templates_for(self._plans, world.rank)
+        self._parameters = placed(entries, self._plans)
         self._environment = environment_of(engine) if comms.world.rank == 0 else {}
 
     def capture(
@@ -238,6 +238,7 @@ class Saver:
                 save.include(other._capture(prepare, {}, snapshot))
         except HpcshardError:
             save.discard()
+            self._engine.comms.world.barrier()
             raise
         if save.index and others:
             save.index = msgspec.structs.replace(save.index, optimizers=tuple(others))
@@ -253,44 +254,52 @@ class Saver:
             check()
         with world.failing_together():
             engine.require_intact()
-            files = self._sliced_files(self._snapshot if snapshot else None, frozen=False)
-            report, encoded = self._report(values, files)
+            report, encoded, own = self._report(values)
         reports = world.gather(report)
         with world.failing_together():
             destination = prepare() if world.rank == 0 else None
-        to = world.broadcast(destination)
-        index = self._index(to, reports, encoded) if world.rank == 0 else None
-        if not any(tensor.frozen for tensor in engine.model.parameters.values()):
-            return Save(to, files, index, None)
-
-        shared = frozen_files_of(engine)
-        links = shared.link(engine, index.frozen if index else {}, to, verify=not snapshot)
+        whole = plan_parts([source for each in reports for source in each.sources], self._nodes)
+        to, whole = world.broadcast((destination, whole))
+        assert to is not None
+        index = self._index(to, reports, whole, encoded) if world.rank == 0 else None
+        has_frozen = any(tensor.frozen for tensor in engine.model.parameters.values())
+        shared, hashes = frozen_files_of(engine), index.frozen if index else {}
+        links = shared.link(engine, hashes, to, verify=not snapshot) if has_frozen else None
+        plans = [plan for plan in self._plans if not (links and plan.sources[0].kind == FROZEN)]
         try:
             with world.failing_together():
-                if not links:
-                    copy = Snapshot(engine, self._slices(frozen=True)) if snapshot else None
-                    files += self._sliced_files(copy, frozen=True)
+                for plan in plans:
+                    for name in self._shapes.keys() & {source.name for source in plan.sources}:
+                        # What a rank sends is copied anyway.
+                        own[name] = self._reader(name, snapshot and world.rank in plan.writers)
+                templates = self._templates | templates_for(whole, world.rank)
+                aggregation = Aggregation(world, [*plans, *whole], templates, own)
         except HpcshardError:
             Save(to, [], index, None).discard()
+            world.barrier()  # As in `Save.complete`.
             raise
+        aggregation.run()
+        written = world.gather({f.part: f.template.part for f in aggregation.files if not f.number})
         if index:
+            parts = {name: part for each in written for name, part in each.items()}
+            index = msgspec.structs.replace(index, parts=parts)
             index = _with_links(index, links.index) if links else index
-            shared.remember(to.path, index)
-        return Save(to, files, index, links if snapshot else None)
+            if has_frozen:
+                shared.remember(to.path, index)
+        return Save(to, aggregation.files, index, links if snapshot else None)
 
-    def _stores_that_are(self, frozen: bool) -> dict[str, list[Bucket]]:
-        stores = self._stores.items()
-        return {name: found for name, found in stores if (found[0].shard_offset is None) == frozen}
+    def _slices(self, sources: Iterable[str]) -> list[tuple[Bucket, str]]:
+        stores = (self._stores[store.name] for name in sources for store in self._shapes[name])
+        return [(b, slot) for b in chain.from_iterable(stores) for slot in self._engine.slots(b)]
 
-    def _slices(self, *, frozen: bool) -> list[tuple[Bucket, str]]:
-        buckets = chain.from_iterable(self._stores_that_are(frozen).values())
-        return [(bucket, slot) for bucket in buckets for slot in self._engine.slots(bucket)]
-
-    def _sliced_files(self, snapshot: Snapshot | None, *, frozen: bool) -> list[_File]:
+    def _reader(self, name: str, copied: bool) -> Slices:
+        """This rank's slices of a source: the live ones, or a copy that is taken now."""
+        snapshot = self._snapshot if copied else None
+        if copied and name.startswith(FROZEN):
+            snapshot = Snapshot(self._engine, self._slices([name]))
         if snapshot:
             snapshot.take()
         source = snapshot or self._engine
-
         check = self._engine.finite.checker(self._engine.steps_taken)
 
         def slices(store: str, slot: str) -> Iterator[HostArray]:
@@ -300,13 +309,10 @@ class Saver:
                     check(bucket, values)
                 yield values
 
-        if frozen not in self._parts:
-            return []
-        part, template = self._parts[frozen]
-        return [_File(part, self._engine.slice_index, template, slices)]
+        return slices
 
-    def _report(self, values: Mapping[str, object], files: list[_File]) -> tuple[_Report, Any]:
-        """With the encoded `values`. The arrays that this rank has whole join `files`."""
+    def _report(self, values: Mapping[str, object]) -> tuple[_Report, Any, dict[str, Slices]]:
+        """With the encoded `values`, and the arrays that this rank has whole, by their source."""
         engine, comms, whole = self._engine, self._engine.comms, self._engine.whole
         report = _Report(frozen=frozen_hashes(engine))
         arrays, state = _Arrays(f"arrays{comms.pipeline.rank}"), _Arrays(f"state{comms.world.rank}")
@@ -326,20 +332,22 @@ class Saver:
             counts = zip(engine.layout.tensors, engine.counters.updates.tolist(), strict=True)
             report.updates = {t.name: n for t, n in counts if not (t.frozen or t.is_alias)}
             report.rules, report.ties = engine.rule_names(), engine.settings.ties | engine.aliases
-            report.parts = {name: template.part for name, template in self._parts.values()}
-        whole_files = arrays.files() + state.files()
-        report.parts |= {file.part: file.template.part for file in whole_files}
+        filled = [each for each in (arrays, state) if each.stores]
+        report.sources = [Source(each.name, (comms.world.rank,), each.shapes()) for each in filled]
         report.arrays = arrays.kept | state.kept
-        files += whole_files
-        return report, encoded
+        return report, encoded, {each.name: each.slices for each in filled}
 
-    def _index(self, destination: Destination, reports: list[_Report], values: Any) -> Index:
+    def _index(
+        self, destination: Destination, reports: list[_Report], whole: list[PartPlan], values: Any
+    ) -> Index:
+        """All but its parts, which their writers lay out."""
         engine, counters = self._engine, self._engine.counters
         scale = DynamicScale(counters.loss_scale, counters.good_steps)
         merged: dict[str, Any] = {
             key: {name: value for report in reports for name, value in vars(report)[key].items()}
-            for key in vars(reports[0]).keys() - {"attachments"}
+            for key in vars(reports[0]).keys() - {"attachments", "sources"}
         }
+        merged |= {key: placed(merged[key], whole) for key in ("buffers", "arrays")}
         return Index(
             id=destination.id,
             suffix=destination.suffix,
@@ -350,6 +358,7 @@ class Saver:
             sampler=self._sampler or engine.history.sampler,
             environment=self._environment,
             history=tuple(Resize(*entry) for entry in engine.history.meshes),
+            parts={},
             parameters=self._parameters,
             attachments=tuple(r.attachments for r in reports[:: engine.layout.replicas]),
             **merged,
@@ -359,40 +368,38 @@ class Saver:
 
 def _with_links(index: Index, linked: Index) -> Index:
     """`index`, with its frozen weights where `linked` has them."""
-    unwritten = {index.parameters[name].part for name in index.frozen}
-    parts = {name: part for name, part in index.parts.items() if name not in unwritten}
-    parameters = index.parameters | linked.parameters
-    return msgspec.structs.replace(index, parts=parts | linked.parts, parameters=parameters)
+    parts, parameters = index.parts | linked.parts, index.parameters | linked.parameters
+    return msgspec.structs.replace(index, parts=parts, parameters=parameters)
 
 
 class _Arrays:
-    """Unsliced arrays of one rank: one file, with a store for each dtype and a bucket for each."""
+    """Unsliced arrays of one rank: a source with a store for each dtype and a bucket for each."""
 
-    def __init__(self, part: str) -> None:
-        self._part = part
-        self._stores: defaultdict[str, list[HostArray]] = defaultdict(list)
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.stores: defaultdict[str, list[HostArray]] = defaultdict(list)
         self.kept: dict[str, Entry] = {}
 
     def add(self, array: HostArray) -> Entry:
         dtype = name_of(array.dtype)
         assert dtype is not None
-        piece = Piece(len(self._stores[dtype]), 0, array.size)
-        self._stores[dtype].append(array)
-        return Entry(dtype, array.shape, self._part, dtype, (piece,))
+        piece = Piece(len(self.stores[dtype]), 0, array.size)
+        self.stores[dtype].append(array)
+        return Entry(dtype, array.shape, self.name, dtype, (piece,))
 
     def keep(self, array: HostArray) -> str:
-        key = f"{self._part}.{len(self.kept)}"
+        key = f"{self.name}.{len(self.kept)}"
         self.kept[key] = self.add(array)
         return key
 
-    def files(self) -> list[_File]:
-        shapes = tuple(
+    def shapes(self) -> tuple[StoreShape, ...]:
+        return tuple(
             StoreShape(dtype, tuple(array.size for array in arrays), ((WEIGHT, dtype),))
-            for dtype, arrays in self._stores.items()
+            for dtype, arrays in self.stores.items()
         )
-        if not shapes:
-            return []
-        return [_File(self._part, 0, template_of(1, shapes), lambda store, _: self._stores[store])]
+
+    def slices(self, store: str, _slot: str) -> list[HostArray]:
+        return self.stores[store]
 
 
 def environment_of(engine: Engine) -> dict[str, str]:

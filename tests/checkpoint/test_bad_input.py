@@ -23,10 +23,17 @@ from support.checkpoints import (
     flip_data,
     forge_index,
     saved,
+    sharing_at_most,
     tree_of,
 )
 
 FILE = "stage0-00002.h5"
+
+
+@pytest.fixture(scope="module")
+def ranks(ranks):
+    """Each writes a file, as with a large model, so that a fault can hit any of them."""
+    return sharing_at_most(0, ranks)
 
 
 @pytest.fixture(scope="module")

@@ -113,7 +113,7 @@ def test_damage_fails_every_command_and_leaves_an_old_export(command, trained, t
     out = tmp_path / "exports" / "model.safetensors"
     assert command("verify", run, "--json")["ok"]
     assert command("export", run, out, "--json")["step"] == 2
-    before, damaged = out.read_bytes(), flip_data(run / "step-00000002", 1, "weight")
+    before, damaged = out.read_bytes(), flip_data(run / "step-00000002", 0, "weight")
 
     old, new = command("verify", run, "--json", status=1)["checkpoints"]
     assert old["ok"] and not new["ok"]

@@ -194,4 +194,4 @@ def test_a_full_and_then_read_only_disk(tmp_path):
     assert names_in(rescue) == ["run"] and not list(rescue.glob("run/.step-*"))
     checkpoints = checkpoints_in(rescue / "run")
     assert list(checkpoints) == [1, 2]
-    assert [(problems_of(p), len(names_in(p))) for p in checkpoints.values()] == [([], 3)] * 2
+    assert [(problems_of(p), len(names_in(p))) for p in checkpoints.values()] == [([], 2)] * 2

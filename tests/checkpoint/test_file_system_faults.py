@@ -15,7 +15,7 @@ from hpcshard.checkpoint.folders import checkpoints_in
 from hpcshard.checkpoint.reader import problems_of
 from hpcshard.checkpoint.run_folder import SAVED_NAME
 from support import problem
-from support.checkpoints import error_of, names_in, run_folder, tree_of, warnings
+from support.checkpoints import error_of, names_in, run_folder, sharing_at_most, tree_of, warnings
 
 IO_ERROR = OSError(errno.EIO, "Input/output error")
 
@@ -31,6 +31,12 @@ def resumed_step(path):
     _, opt, folder = opened(path)
     folder.close()
     return opt.steps_taken
+
+
+@pytest.fixture(scope="module")
+def ranks(ranks):
+    """Each writes a file, as with a large model, so that a fault can hit any of them."""
+    return sharing_at_most(0, ranks)
 
 
 @pytest.fixture(scope="module")

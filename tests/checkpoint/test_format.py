@@ -15,7 +15,7 @@ import xxhash
 import hpcshard as hs
 from hpcshard.checkpoint.reader import problems_of
 from support import launcher
-from support.checkpoints import attach, flip_bit, index_of, same_bits
+from support.checkpoints import attach, flip_bit, index_of, same_bits, sharing_at_most
 
 FORMAT_1 = Path(__file__).with_name("format1")
 """Written by `write_sample` on 4 ranks. Never replace it: every release must load it."""
@@ -60,12 +60,12 @@ def write_sample(path):
     hs.save(path, opt, {"best": (float("inf"), np.float32(3)), "order": np.arange(3)})
 
 
-@pytest.fixture(scope="module", params=["committed", "written now"])
+@pytest.fixture(scope="module", params=["committed", "written now", "in shared files"])
 def checkpoint(request, ranks, tmp_path_factory):
     if request.param == "committed":
         return FORMAT_1
     path = tmp_path_factory.mktemp("format") / "sample"
-    ranks(4, write_sample, path)
+    (ranks if "shared" in request.param else sharing_at_most(0, ranks))(4, write_sample, path)
     return path
 
 
@@ -166,8 +166,10 @@ def test_the_checksums_are_as_the_page_says(checkpoint):
     checksum = xxhash.xxh3_128_hexdigest(rest, seed=number - 1)
     assert json.loads(first[:-1] + b"}") == {"format": number, "xxh3": checksum}
     store = index["parameters"]["embed"]["store"]
-    part, path = index["parts"]["stage0"], checkpoint / "stage0-00001.h5"
-    key = xxhash.xxh3_64_intdigest(f"{index['id']}/stage0/1".encode())
+    part = index["parts"]["stage0"]
+    last = part["files"] - 1
+    path = checkpoint / f"stage0-{last:05d}.h5"
+    key = xxhash.xxh3_64_intdigest(f"{index['id']}/stage0/{last}".encode())
     data = path.read_bytes()
     with h5py.File(path, "r", locking=False) as file:
         dataset, expected = file[f"{store}/exp_avg"], []

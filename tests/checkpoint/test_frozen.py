@@ -13,7 +13,7 @@ from hpcshard.checkpoint.folders import checkpoints_in
 from hpcshard.checkpoint.reader import problems_of
 from hpcshard.cli.main import main
 from support import problem
-from support.checkpoints import flip_bit, same_bits, warnings
+from support.checkpoints import flip_bit, same_bits, sharing_at_most, warnings
 
 BASE = problem.noise((1024, 1024), "base").astype(np.float32)
 
@@ -86,7 +86,7 @@ def test_damage_to_a_shared_file_is_not_handed_on(ranks, tmp_path, async_save, f
             train(tmp_path, 4, 1, damage, async_save=async_save, keep=4)
         return said
 
-    ranks(2, train, tmp_path, 1)
+    sharing_at_most(0, ranks)(2, train, tmp_path, 1)
     assert "will be written anew" in ranks(2, resume)[1][0]
     sound = [step for step, path in checkpoints_in(tmp_path).items() if not problems_of(path)]
     assert sound == list(range(first_sound, 5))
@@ -99,7 +99,7 @@ def test_without_hard_links_on_some_rank_each_has_a_copy(ranks, tmp_path):
         with mock.patch("hpcshard.checkpoint.frozen.os.utime", side_effect=refusal):
             train(tmp_path, 2)
 
-    ranks(2, without)
+    sharing_at_most(0, ranks)(2, without)
     assert disk_bytes(tmp_path) > 2 * BASE.nbytes
     assert_sound(tmp_path)
 
@@ -112,5 +112,5 @@ def test_a_save_onto_the_same_folder(ranks, tmp_path):
             inodes.append(sorted(path.stat().st_ino for path in tmp_path.glob("frozen*")))
         return inodes
 
-    first, second = ranks(2, save_twice)[0]
+    first, second = sharing_at_most(0, ranks)(2, save_twice)[0]
     assert first == second and len(first) == 2 and not problems_of(tmp_path)

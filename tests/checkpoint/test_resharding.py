@@ -20,6 +20,7 @@ from support.checkpoints import (
     index_of,
     same_bits,
     saved,
+    sharing_at_most,
     warnings,
 )
 
@@ -216,7 +217,7 @@ def test_a_rank_opens_only_the_files_it_needs(ranks, tmp_path):
             action(tmp_path / "one", opt)
         return [Path(call.args[0]).name for call in spy.call_args_list]
 
-    ranks(4, opened, hs.save)
+    sharing_at_most(0, ranks)(4, opened, hs.save)
     assert ranks(3, opened, hs.load) == [
         ["hpcshard-index.json", "stage0-00000.h5", "stage0-00001.h5"],
         ["stage0-00001.h5", "stage0-00002.h5"],

@@ -25,6 +25,7 @@ from support.checkpoints import (
     flip_data,
     names_in,
     run_folder,
+    sharing_at_most,
     tree_of,
     warnings,
 )
@@ -55,6 +56,12 @@ def refused(path, **options):
     message = error_of(run_folder(path, opt, **options).open)
     assert everything_of(opt) == before
     return message
+
+
+@pytest.fixture(scope="module")
+def ranks(ranks):
+    """Each writes a file, as with a large model, so that a fault can hit any of them."""
+    return sharing_at_most(0, ranks)
 
 
 @pytest.fixture(scope="module")

@@ -1,8 +1,10 @@
 """What the checkpoint tests share: whole states to compare, and ways to damage files."""
 
 import contextlib
+import functools
 import json
 import logging
+from unittest import mock
 
 import numpy as np
 
@@ -22,6 +24,20 @@ def saved(path, dtype="mixed", steps=2, extra=None, **options):
     problem.train(opt, mesh, steps)
     hs.save(path, opt, extra)
     return opt.digest()
+
+
+def sharing_at_most(limit, ranks):
+    """`ranks` that put at most `limit` bytes into a shared file. With 0, each writes its own."""
+
+    def run(count, function, *arguments, **options):
+        @functools.wraps(function)
+        def limited(*arguments):
+            with mock.patch("hpcshard.checkpoint.plan._MOST_SHARED_BYTES", limit):
+                return function(*arguments)
+
+        return ranks(count, limited, *arguments, **options)
+
+    return run
 
 
 def everything_of(opt):
