@@ -43,7 +43,7 @@ SchedulerParameters=batch_sched_delay=0,sched_interval=1,bf_interval=1
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 ReturnToService=2
-SlurmdTimeout=15
+SlurmdTimeout={node_timeout}
 KillWait=15
 {nodes}
 PartitionName=main Nodes=n[1-4] Default=YES PriorityTier=1 GraceTime=60
@@ -51,6 +51,8 @@ PartitionName=urgent Nodes=n[1-4] PriorityTier=2 PreemptMode=OFF
 PartitionName=side Nodes=n[5-8] PreemptMode=OFF
 """
 NODES = [f"n{number}" for number in range(1, 9)]
+PRETEND_GPUS = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random")
+OVERLAY = 'mount -t overlay overlay -o "ro,lowerdir=$0/usr:/usr" /usr; exec "$@"'
 
 # The shell stays as the namespace's first process, which must reap the others.
 CONTROLLER = """
@@ -86,9 +88,15 @@ def obstacle():
 
 
 class Cluster:
-    """n1 to n4 make up the partitions `main` and `urgent`, and n5 to n8 `side`."""
+    """n1 to n4 make up the partitions `main` and `urgent`, and n5 to n8 `side`.
 
-    def __init__(self):
+    Each has four CPUs, and two GPUs unless `gpus` gives it another number. With `release`, a folder
+    of unpacked Debian packages, their Slurm runs in place of the installed one.
+    """
+
+    def __init__(self, release=None, gpus=None, node_timeout=15):
+        self._overlay = ("unshare", "--mount", "sh", "-ec", OVERLAY, release) if release else ()
+        self._gpus, self._node_timeout = dict.fromkeys(NODES, 2) | (gpus or {}), node_timeout
         self.root = Path(tempfile.mkdtemp(prefix="slurm-"))  # Short, since it holds sockets.
         self._daemons = {}
         outside = launcher.environment(PATH=SYSTEM_PATH)
@@ -104,15 +112,22 @@ class Cluster:
     def start(self):
         controller = socket.gethostname().partition(".")[0]
         nodes = "\n".join(
-            f"NodeName={name} NodeAddr=127.0.0.1 Port={7000 + index} CPUs=4 Gres=gpu:2"
-            for index, name in enumerate(NODES)
+            f"NodeName={name} NodeAddr=127.0.0.1 Port={7000 + index} CPUs=4 Gres=gpu:{gpus}"
+            for index, (name, gpus) in enumerate(self._gpus.items())
         )
-        settings = SETTINGS.format(root=self.root, controller=controller, nodes=nodes)
+        settings = SETTINGS.format(
+            root=self.root, controller=controller, nodes=nodes, node_timeout=self._node_timeout
+        )
+        cards = (
+            f"NodeName={name} Name=gpu File={file}\n"
+            for name, gpus in self._gpus.items()
+            for file in PRETEND_GPUS[:gpus]
+        )
         (self.root / "slurm.conf").write_text(settings)
-        (self.root / "gres.conf").write_text("Name=gpu File=/dev/null\nName=gpu File=/dev/zero\n")
+        (self.root / "gres.conf").write_text("".join(cards))
         (self.root / "hosts").write_text(f"127.0.0.1 localhost {controller} {' '.join(NODES)}\n")
         (self.root / "state").mkdir()
-        self._spawn("controller", *CONTAINED, "--net", "sh", "-ec", CONTROLLER)
+        self._spawn("controller", *self._overlay, *CONTAINED, "--net", "sh", "-ec", CONTROLLER)
         wait_for((self.root / "ready").exists, explain=self.logs)
         for name in NODES:
             self.boot(name)
@@ -158,7 +173,7 @@ class Cluster:
         shutil.rmtree(self.root)
 
     def _entry(self):
-        return "nsenter", f"--net=/proc/{self._daemons['controller'].pid}/ns/net"
+        return "nsenter", f"--net=/proc/{self._daemons['controller'].pid}/ns/net", *self._overlay
 
     def _spawn(self, name, *command):
         with (self.root / f"{name}.log").open("a") as log:
