@@ -33,11 +33,19 @@ from hpcshard.comm.diagnostics import (
 from hpcshard.comm.runtime import bind_gpu_before_mpi, comm_world, library_name, mpi
 from hpcshard.core.checks import counted, listed
 from hpcshard.core.errors import HpcshardError, PlannedExit
+from hpcshard.core.records import MAILBOX_VARIABLE, Mailbox
 from hpcshard.device.binding import Binding
-from hpcshard.launch.launchers import Mpiexec, fitting_plugin, library_banner, locate, plugins_for
+from hpcshard.launch.launchers import (
+    Kind,
+    fitting_plugin,
+    kind_of,
+    library_banner,
+    locate,
+    plugins_for,
+)
 from hpcshard.launch.schedulers import slurm
 
-_TASK_NUMBERS = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID")
+_TASK_NUMBERS = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "PALS_RANKID", "SLURM_PROCID")
 _GPU_REQUESTS = ("SLURM_GPUS_ON_NODE", "SLURM_STEP_GPUS", "SLURM_JOB_GPUS")
 _SLOW_BYTES_A_SECOND = 200e6
 # The least that direct messages reach, over staged ones, if they stay off the host. Between nodes
@@ -66,6 +74,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    is_first = next((os.environ[name] for name in _TASK_NUMBERS if name in os.environ), "0") == "0"
+    if is_first:  # Beforehand, since some faults abort MPI.
+        _forbid_relaunch("`hpcshard doctor` failed, and would fail again")
     check = "launcher"
     try:
         _refuse_open_mpis_launcher_for_another_mpi()
@@ -75,7 +86,7 @@ def run(args: argparse.Namespace) -> int:
         check = "launcher"
         comm = comm_world()
     except HpcshardError as error:  # Each task is on its own then, and only the first speaks.
-        if next((os.environ[name] for name in _TASK_NUMBERS if name in os.environ), "0") != "0":
+        if not is_first:
             return 0  # Or the launcher might kill the first before it has.
         _show([_explained(check, "error", error)], as_json=args.json)
         return 1
@@ -84,11 +95,18 @@ def run(args: argparse.Namespace) -> int:
     found = _examine(world, args.dir and args.dir.absolute(), args.device)
     if world.rank == 0:
         _show(found, as_json=args.json)
-    world.barrier()
     has_error = any(finding.level == "error" for finding in found)
+    if is_first and not has_error:  # The same command may go on to train.
+        _forbid_relaunch("")
+    world.barrier()
     if has_error and world.size > 1:
         raise PlannedExit(1)
     return int(has_error)
+
+
+def _forbid_relaunch(reason: str) -> None:
+    if folder := os.environ.get(MAILBOX_VARIABLE):
+        Mailbox(Path(folder)).forbid_relaunch(reason)
 
 
 def _examine(world: Group, folder: Path | None, device: str) -> list[Finding]:
@@ -131,7 +149,7 @@ def _launcher(size: int) -> Finding:
                 plugin = fitting_plugin(banner, slurm.ask("srun", "--mpi=list"))
             fits.append(f"srun --mpi={plugin}")
         if program := locate("mpiexec"):
-            if Mpiexec(program, []).is_open_mpi != library.startswith("Open MPI"):
+            if (kind_of([program]) is Kind.OPEN_MPI) != library.startswith("Open MPI"):
                 message = f"{program} belongs to another MPI than {library}"
                 fix = f"Put the bin folder of {library} first on the PATH"
                 return Finding("launcher", "warning" if in_slurm else "error", message, fix)
@@ -232,6 +250,11 @@ def gpu_binding(ranks: Sequence[RankFacts], *, expects_gpus: bool) -> Finding:
         if visible < len(local):
             message = f"ranks on {host} do not see each other's GPUs, which can break CUDA IPC"
             return Finding(check, "warning", message, "Use --gpus-per-node, not --gpus-per-task")
+    for rank, facts in enumerate(ranks):
+        if isinstance(facts.gpu, Binding) and facts.gpu.cpus and not facts.gpu.cpus & facts.cpus:
+            message = f"rank {rank} on {facts.host} has no CPU near its GPU"
+            fix = "Turn off the launcher's binding, or ask sbatch for --gres-flags=enforce-binding"
+            return Finding(check, "warning", message, fix)
     names = sorted({facts.gpu.name for facts in ranks if isinstance(facts.gpu, Binding)})
     if len(names) > 1:
         message = f"the GPUs differ, and the bits depend on the kind: {listed(names)}"

@@ -19,6 +19,7 @@ import re
 import shutil
 import signal
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from hpcshard.core.checks import non_negative, positive, whole_number
@@ -39,13 +40,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.allow_abbrev = False  # Or a command's own --h is refused as an ambiguous option.
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
-    def add(flag: str, metavar: str, kind: type, default: object, text: str) -> None:
+    def add(
+        flag: str, metavar: str, kind: Callable[[str], object], default: object, text: str
+    ) -> None:
         text += "" if default is None else f" (default: {default})"
         parser.add_argument(flag, metavar=metavar, type=kind, default=default, help=text)
 
     add("--np", "N|MIN:MAX", str, None, "how many ranks (default: one for every slot)")
     add("--multiple-of", "K", int, 1, "keep the number of ranks a multiple of K")
-    add("--ranks-per-node", "N", int, None, "slots a node (default: the scheduler's, or else 1)")
+    slots = "slots a node, or one a GPU (default: the scheduler's, or else 1)"
+    add("--ranks-per-node", "N|gpu", _count_or_gpu, None, slots)
     add("--threads", "N", int, None, "a rank (default: OMP_NUM_THREADS, its job's CPUs, or 1)")
     add("--max-restarts", "N", int, 20, "relaunches after failures; planned stops are free")
     add("--hang-timeout", "SECONDS", float, None, "relaunch if a step takes longer")
@@ -58,7 +62,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--state-dir", "DIR", Path, ".", "a folder that all nodes can write")
 
 
+def _count_or_gpu(text: str) -> int | str:
+    try:
+        return text if text == "gpu" else int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"give a number or gpu, not {text!r}") from None
+
+
 def run(args: argparse.Namespace) -> int:
+    args.is_per_gpu = args.ranks_per_node == "gpu"
+    args.ranks_per_node = None if args.is_per_gpu else args.ranks_per_node
     for name in ("multiple_of", "ranks_per_node", "threads"):
         if getattr(args, name) is not None:
             whole_number(f"--{name.replace('_', '-')}", getattr(args, name))
@@ -69,7 +82,7 @@ def run(args: argparse.Namespace) -> int:
         hang_timeout=None if timeout is None else positive("--hang-timeout", timeout),
         grace=positive("--grace", args.grace),
         hold=non_negative("--hold", args.hold),
-        command=_checked_command(args.command),
+        command=_checked_command(args.command, is_here=args.launcher is None),
     )
     try:
         return _supervise(options, args)
@@ -81,6 +94,8 @@ def _supervise(options: Options, args: argparse.Namespace) -> int:
     stop_by = time.time() + _time_limit(args.time_limit)
     scheduler = _scheduler(args, options.ranks)
     scheduler.stop_by = min(scheduler.stop_by, stop_by)
+    if args.is_per_gpu:
+        scheduler.use_gpus()
     flux_run = FluxRun.named_by(args.launcher) if isinstance(scheduler, Flux) else None
     launcher = flux_run or find_launcher(args.launcher, scheduler)
     # Without an allocation the default is 1, so that the bits depend on neither --np nor the host.
@@ -105,11 +120,12 @@ def _time_limit(text: str | None) -> float:
     return total
 
 
-def _checked_command(words: list[str]) -> list[str]:
+def _checked_command(words: list[str], *, is_here: bool) -> list[str]:
+    """A launcher of the user's may start a container, which alone has the command."""
     command = words[1:] if words[:1] == ["--"] else words
     if not command:
         raise HpcshardError("no command to run. Try: hpcshard launch --np 2 -- python train.py")
-    if shutil.which(command[0]) is None:
+    if is_here and shutil.which(command[0]) is None:
         hint = "Activate its environment, or give its full path"
         if Path(command[0]).is_file():
             hint = "Put its interpreter first, as in `python train.py`"

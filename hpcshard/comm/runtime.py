@@ -22,12 +22,14 @@ _TASK_COUNTS = {
     "OMPI_COMM_WORLD_SIZE": "Open MPI's mpiexec",
     "MV2_COMM_WORLD_SIZE": "MVAPICH's launcher",
     "PMI_SIZE": "the launcher",
+    "PALS_LOCAL_SIZE": "Cray PALS",  # On this node. With PMIx it gives no total.
     "SLURM_STEP_NUM_TASKS": "srun",
 }
 # And of their number on their node.
 _LOCAL_RANKS = (
     *("OMPI_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID"),
-    *("PALS_LOCAL_RANKID", "JSM_NAMESPACE_LOCAL_RANK", "FLUX_TASK_LOCAL_ID", "SLURM_LOCALID"),
+    *("PALS_LOCAL_RANKID", "PMI_LOCAL_RANK", "JSM_NAMESPACE_LOCAL_RANK", "FLUX_TASK_LOCAL_ID"),
+    "SLURM_LOCALID",
 )
 _THREAD_LEVELS = ("single", "funneled", "serialized", "multiple")
 

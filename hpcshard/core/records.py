@@ -103,6 +103,7 @@ class Mailbox:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._request = folder / "request"
+        self._no_relaunch = folder / "no-relaunch"
         self.available_hosts = folder / "offer.json"
         self.earlier_runs = folder / "earlier.json"
         """The last status of each run folder in the launches before."""
@@ -111,6 +112,7 @@ class Mailbox:
         # NFS may go on denying a new file for a minute, but shows new content at the next open.
         self.folder.mkdir(parents=True, exist_ok=True)
         self._request.write_bytes(b"")
+        self._no_relaunch.write_bytes(b"")
 
     def ask_to_stop(self, reason: str) -> None:
         self._request.write_bytes(os.fsencode(reason) + b"\n")
@@ -120,6 +122,18 @@ class Mailbox:
         text = self._request.read_text(encoding="utf-8", errors="replace")
         return text[:-1] if text.endswith("\n") else None
 
+    def forbid_relaunch(self, reason: str) -> None:
+        """Tell the supervisor that a failure from now on would only repeat. "" takes it back."""
+        with contextlib.suppress(OSError):
+            self._no_relaunch.write_text(reason, encoding="utf-8")
+
+    def no_relaunch(self) -> str:
+        """Why a failure of this launch is final, if it is."""
+        try:
+            return self._no_relaunch.read_text(encoding="utf-8", errors="replace")
+        except OSError:
+            return ""
+
     def post(self, status: Status, member: int = 0) -> None:
         run = hashlib.sha256(os.fsencode(status.folder)).hexdigest()[:16]
         write_record(self.folder / f"status-{member}-{run}.json", status)
@@ -127,6 +141,11 @@ class Mailbox:
     def statuses(self) -> dict[tuple[int, str], Status]:
         """By member and run folder."""
         found = {}
+        # For up to a minute, NFS may miss a new file, or open the one that it replaced. It looks
+        # again once this host has changed the folder.
+        with contextlib.suppress(OSError):
+            (self.folder / ".refresh").touch()
+            (self.folder / ".refresh").unlink()
         with contextlib.suppress(OSError):
             for path in sorted(self.folder.iterdir()):
                 if (match := _STATUS.fullmatch(path.name)) and (it := read_record(path, Status)):

@@ -1,12 +1,17 @@
-"""Finds CuPy and this rank's GPU, and explains what is missing when there is none."""
+"""Finds CuPy, this rank's GPU and the CPUs near it, and explains what is missing."""
 
+import contextlib
 import ctypes
+import functools
 import os
+import re
 from dataclasses import dataclass
+from pathlib import Path
 
 from hpcshard.core.errors import HpcshardError
 
 _INSUFFICIENT_DRIVER, _NO_DEVICE, NOT_READY = 35, 100, 600  # cudaError_t
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
 
 
 @dataclass(frozen=True)
@@ -17,6 +22,8 @@ class Binding:
     name: str
     bus_id: str
     """Unlike the index, the same for all ranks of a node that share the GPU."""
+    cpus: frozenset[int] = frozenset()
+    """The node's CPUs that are nearest to it. Empty if Linux does not say."""
 
 
 def bind_gpu(local_rank: int) -> Binding:
@@ -26,6 +33,9 @@ def bind_gpu(local_rank: int) -> Binding:
 
     index = local_rank % visible
     try:
+        bus_ids = [runtime.deviceGetPCIBusId(other) for other in range(visible)]
+        near = [_cpus_near(bus_id) for bus_id in bus_ids]
+        _bind_cpus(near, index)  # First, so that the context's memory is near as well.
         runtime.setDevice(index)
         runtime.free(0)  # Creates the context, which MPI needs before its first device transfer.
     except runtime.CUDARuntimeError as error:
@@ -34,7 +44,44 @@ def bind_gpu(local_rank: int) -> Binding:
             "free memory, and start one rank for each GPU if they are in exclusive mode"
         ) from None
     name = runtime.getDeviceProperties(index)["name"].decode()
-    return Binding(index, visible, name, runtime.deviceGetPCIBusId(index))
+    return Binding(index, visible, name, bus_ids[index], near[index])
+
+
+def _cpus_near(bus_id: str) -> frozenset[int]:
+    try:
+        text = (_PCI_DEVICES / bus_id.lower() / "local_cpulist").read_text()  # Such as 0-7,16-23.
+    except OSError:
+        return frozenset()
+    runs = re.findall(r"(\d+)(?:-(\d+))?", text)
+    return frozenset(cpu for low, high in runs for cpu in range(int(low), int(high or low) + 1))
+
+
+def _bind_cpus(near: list[frozenset[int]], index: int) -> None:
+    """Keep to those of this rank's CPUs that are near GPU `index`, unless that leaves it too few.
+
+    The ranks of all GPUs in one place share its CPUs. Each must keep an even share of the job's,
+    and one for each thread: a BLAS starts no more threads than it has CPUs, and bits would change.
+    """
+    if not near[index]:
+        return
+    given, now = _given_cpus(), os.sched_getaffinity(0)
+    if now != given and now not in (given & cpus for cpus in near):  # Someone else has chosen.
+        return
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    least = max(len(given) // len(near), int(asked) if asked.isdecimal() else 0, 1)
+    cpus = given & near[index]
+    if len(cpus) < least * near.count(near[index]):
+        cpus = given
+    if cpus != now:
+        for thread in Path("/proc/self/task").iterdir():
+            with contextlib.suppress(OSError):  # It may have ended.
+                os.sched_setaffinity(int(thread.name), cpus)
+
+
+@functools.cache
+def _given_cpus() -> frozenset[int]:
+    """Those from before any binding, since a rank may take another GPU once MPI has started."""
+    return frozenset(os.sched_getaffinity(0))
 
 
 def current_gpu() -> int | None:

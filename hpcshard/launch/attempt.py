@@ -35,6 +35,7 @@ _STATUS_SECONDS = 1.0
 _EXIT_SECONDS = 15.0  # For ranks that have reported a hang.
 _HELD_UP_SECONDS = 5.0  # For members that have finished, once the others have stopped.
 _REPORT_SECONDS = 15.0  # The ranks' own report of a hang says more, so it gets a head start.
+_NFS_CACHE_SECONDS = 60.0  # Linux's default for acregmax and acdirmax.
 
 
 class Reaper:
@@ -200,6 +201,8 @@ class Outcome:
     was_asked: bool
     """Whether the supervisor had asked it to stop."""
     seconds: float
+    no_relaunch: str = ""
+    """Why its failure is final, if the command said so."""
 
     @property
     def status(self) -> Status | None:
@@ -232,6 +235,9 @@ class Attempt:
         """For how long the command ran before it opened a Run."""
         self._was_asked = False
         self._statuses: dict[tuple[int, str], Status] = {}
+        is_on_nfs = mount_of(mailbox.folder).startswith("nfs")
+        self._lag = _NFS_CACHE_SECONDS * is_on_nfs
+        """How old a status may be, should the mailbox fail to get a fresh view."""
         self._has_spread_stop = False
         self._mounts: dict[str, str | None] = {}
         """Of each run folder as seen from this host, which need not have it at all."""
@@ -259,7 +265,7 @@ class Attempt:
             elif time.monotonic() >= next_look:
                 next_look = time.monotonic() + _STATUS_SECONDS
                 self._end_if_overdue()
-        status = self._read_status()
+        status = self._last_status(exit_status)
         if status and status.state == "hung":
             self._forced_status = HUNG
         elif status and status.state == "running" and not (exit_status or self._forced_status):
@@ -268,7 +274,8 @@ class Attempt:
             self._forced_status = 1
         seconds = time.monotonic() - began
         statuses = list(self._statuses.values())
-        return Outcome(self._forced_status or exit_status, statuses, self._was_asked, seconds)
+        exit_status = self._forced_status or exit_status
+        return Outcome(exit_status, statuses, self._was_asked, seconds, self._mailbox.no_relaunch())
 
     def visible_runs(self) -> list[Status]:
         """The statuses of the runs whose folders this host has seen, each with its mount here."""
@@ -280,6 +287,16 @@ class Attempt:
         for folder in {folder for _, folder in self._statuses} - self._mounts.keys():
             self._mounts[folder] = mount_of(Path(folder)) if os.access(folder, os.W_OK) else None
         return decisive(self._statuses.values())
+
+    def _last_status(self, exit_status: int) -> Status | None:
+        """After an orderly exit, a run that still seems to be running may be a cached view."""
+        is_orderly = exit_status in (0, STOPPED_EARLY) and not self._forced_status
+        give_up = time.monotonic() + self._lag * is_orderly
+        while (status := self._read_status()) and status.state == "running":
+            if time.monotonic() >= give_up or self._signals.final:
+                break
+            time.sleep(_STATUS_SECONDS)
+        return status
 
     def _on_signal(self, so_far: list[signal.Signals]) -> None:
         number, status = so_far[-1], self._read_status()
@@ -348,7 +365,7 @@ class Attempt:
         for key, status in self._statuses.items():
             silence = self._silences[key].unchanged_for(status)
             timeout = status.hang_timeout if status.state == "running" else None
-            if timeout and silence > timeout + _REPORT_SECONDS:
+            if timeout and silence > timeout + _REPORT_SECONDS + self._lag:
                 return silence
         return None
 

@@ -6,27 +6,39 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from enum import Enum
 from pathlib import Path
 from typing import Protocol
 
 from hpcshard.core.errors import HpcshardError
 from hpcshard.launch.placement import Host, total_slots
-from hpcshard.launch.schedulers import slurm
+from hpcshard.launch.rank import NOT_EXECUTABLE, NOT_FOUND
 from hpcshard.launch.schedulers.base import Scheduler
+from hpcshard.launch.schedulers.slurm import Slurm
 
 OVERLAP = {"SLURM_OVERLAP": "1"}
 """A step that lost a node can keep its CPUs on the others. With this, srun does not wait for it."""
 
 _ASK_LIBRARY = "from hpcshard.comm.runtime import mpi; print(mpi().Get_library_version())"
 _FORWARDED = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "MPI4PY_LIBMPI")
-# The allocation's first shape, which srun would hold against a step of another.
-_STALE = re.compile(r"SLURM_(NTASKS(_PER_NODE)?|NPROCS|CPUS_PER_(GPU|TASK)|DISTRIBUTION|HOSTFILE)")
+_ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _PROBE_SECONDS = 30
 _SPLIT = 8
 _PROBES_AT_ONCE = 32
+
+
+class Kind(Enum):
+    """The launchers, each with a pattern for what its --version prints. The first match counts."""
+
+    OPEN_MPI = "Open ?MPI|OpenRTE|Spectrum"
+    INTEL = r"Intel\(R\) MPI"
+    HYDRA = "HYDRA"
+    PALS = r"^(mpiexec|mpirun) version \d"
+    SRUN = r"^slurm(-wlm)? \d"
+    UNKNOWN = ""
 
 
 class Launcher(Protocol):
@@ -42,76 +54,160 @@ def locate(name: str) -> str | None:
 
 
 def find_launcher(given: str | None, scheduler: Scheduler) -> Launcher:
-    """The launcher with the command line `given`, or else the scheduler's own."""
+    """The launcher with the command line `given`, or else the scheduler's own.
+
+    It may stand behind `env` or a site's wrapper. Its name tells its kind, or else its --version.
+    """
     try:
         name, *options = shlex.split(scheduler.launcher if given is None else given)
     except ValueError:
         raise HpcshardError(
             f"--launcher must be a command line, such as 'srun --mpi=pmix', not {given!r}"
         ) from None
+    if _ASSIGNMENT.match(name):
+        name, options = "env", [name, *options]
     program = locate(name)
     if program is None:
         raise HpcshardError(
             f"the launcher {name!r} is not on the PATH. Load your site's MPI or Slurm module, or "
             "name another with --launcher. Where there is no MPI, run `pip install mpich`"
         )
-    if Path(program).name != "srun":
-        return Mpiexec(program, options)
-    if scheduler.launcher != "srun":
+    words = [program, *options]
+    names = [Path(word).name if "=" not in word else "" for word in words]
+    if "srun" in names:
+        split = names.index("srun") + 1
+    else:
+        split, kind = len(words), kind_of(words)
+        if not (kind is Kind.SRUN or (kind is Kind.UNKNOWN and "srun" in names[0])):
+            return Mpiexec(words, kind, scheduler)
+    if not (isinstance(scheduler, Slurm) and scheduler.has_allocation):
         raise HpcshardError("--launcher srun needs an allocation. Use sbatch or salloc first")
-    return Srun(program, options, scheduler.cpus_per_rank)
+    return Srun(words[:split], words[split:], scheduler)
+
+
+def kind_of(words: list[str]) -> Kind:
+    """What the launcher that these words start says that it is."""
+    done = _output_of([*words, "--version"], dict(os.environ))
+    if done.returncode in (NOT_EXECUTABLE, NOT_FOUND):
+        raise HpcshardError(f"cannot run the launcher {shlex.join(words)}: {done.stdout.strip()}")
+    return next(kind for kind in Kind if re.search(kind.value, done.stdout, re.MULTILINE))
 
 
 class Mpiexec:
-    def __init__(self, program: str, options: list[str]) -> None:
-        self._program, self._options = program, options
+    """Any MPI's own launcher. One of an unknown kind gets the options of MPICH's."""
+
+    def __init__(self, words: list[str], kind: Kind, scheduler: Scheduler) -> None:
+        self._words, self._kind, self._scheduler = words, kind, scheduler
+        self._slurm = scheduler if isinstance(scheduler, Slurm) else None
         self.environment = dict(os.environ)
-        version = _output_of([program, "--version"], self.environment).stdout
-        self.is_open_mpi = bool(re.search("Open ?MPI|OpenRTE|Spectrum", version))
+        if self._slurm:  # It starts its daemons with srun.
+            self.environment = self._slurm.daemon_environment()
+        if kind is Kind.INTEL:
+            self.environment.setdefault("I_MPI_JOB_RESPECT_PROCESS_PLACEMENT", "0")
+        elif kind is Kind.PALS:
+            self.environment.pop("PALS_HOSTLIST", None)  # It would win over the file.
 
     def command(self, hosts: Sequence[Host], listing: Path) -> list[str]:
-        joint = " slots=" if self.is_open_mpi else ":"
-        lines = (" ".join([f"{host.name}{joint}{host.slots}", *host.options]) for host in hosts)
-        listing.write_text("".join(f"{line}\n" for line in lines))
+        place = {Kind.OPEN_MPI: self._open_mpi, Kind.PALS: self._pals}.get(self._kind, self._hydra)
+        options = [*place(hosts, listing), "-n", str(total_slots(hosts))]
+        return [*self._gpus_of_daemons(hosts), *self._words, *options]
+
+    def _gpus_of_daemons(self, hosts: Sequence[Host]) -> list[str]:
+        if self._slurm is None:
+            return []
+        # Open MPI needs no daemon on its own host.
+        own = os.environ.get("SLURMD_NODENAME") if self._kind is Kind.OPEN_MPI else None
+        gpus = sum(self._slurm.step_gpus.get(host.name, 0) for host in hosts if host.name != own)
+        return ["env", f"SLURM_GPUS={gpus}"] if gpus else []
+
+    def _hydra(self, hosts: Sequence[Host], listing: Path) -> list[str]:
+        _write(listing, (" ".join([f"{h.name}:{h.slots}", *h.options]) for h in hosts))
+        # Intel's ignores the counts in the file of -f.
+        return ["-machinefile" if self._kind is Kind.INTEL else "-f", str(listing)]
+
+    def _open_mpi(self, hosts: Sequence[Host], listing: Path) -> list[str]:
+        _write(listing, (" ".join([f"{h.name} slots={h.slots}", *h.options]) for h in hosts))
         if "," in str(listing):  # Open MPI would split a folder's name such as lr=1,seed=2.
             listing = Path("/proc/self/cwd", os.path.relpath(listing))
-        words = ["--hostfile" if self.is_open_mpi else "-f", str(listing)]
-        if self.is_open_mpi:
-            words += [word for name in _FORWARDED if name in os.environ for word in ("-x", name)]
-            if not any("-bind-to" in option or "PE=" in option.upper() for option in self._options):
-                words += ["--bind-to", "none"]  # Else all of a rank's threads may get one core.
-        return [self._program, *self._options, *words, "-n", str(total_slots(hosts))]
+        words = ["--hostfile", str(listing)]
+        words += [word for name in _FORWARDED if name in os.environ for word in ("-x", name)]
+        if not _mentions(self._words, "(?i)-bind-to|\\bPE="):
+            words += ["--bind-to", "none"]  # Else all of a rank's threads may get one core.
+        # It keeps to a scheduler's slots, which may be fewer. Only Slurm's can be corrected.
+        is_capped = self._scheduler.has_allocation and self._slurm is None
+        if is_capped and not _mentions(self._words, "(?i)oversubscribe"):
+            words.append("--oversubscribe")
+        return words
+
+    def _pals(self, hosts: Sequence[Host], listing: Path) -> list[str]:
+        """Its file holds bare names, and it fills each host with --ppn ranks in turn."""
+        each = hosts[0].slots
+        if any(host.slots != each for host in hosts[:-1]) or hosts[-1].slots > each:
+            counts = " + ".join(str(host.slots) for host in hosts)
+            raise HpcshardError(
+                f"Cray PALS cannot place {counts} ranks: only the last host may have fewer than "
+                "the others. Give all the same number, with --ranks-per-node"
+            )
+        _write(listing, (host.name for host in hosts))
+        # It would otherwise copy the program to each host, and bind each rank to one CPU.
+        words = ["--hostfile", str(listing), "--ppn", str(each), "--no-transfer"]
+        if not _mentions(self._words, "-cpu-bind|PALS_CPU_BIND", "PALS_CPU_BIND"):
+            words += ["--cpu-bind", "none"]
+        return words
 
 
 class Srun:
-    def __init__(self, program: str, options: list[str], cpus_per_rank: int) -> None:
-        self._program, self._options, self._cpus = program, options, cpus_per_rank
-        self.environment = {k: v for k, v in os.environ.items() if not _STALE.fullmatch(k)}
-        if others := re.sub(r"cpu[:=]\d+,?", "", self.environment.pop("SLURM_TRES_PER_TASK", "")):
-            self.environment["SLURM_TRES_PER_TASK"] = others.strip(",")
-        is_chosen = any(option.startswith("--mpi") for option in options)
-        if not is_chosen and "SLURM_MPI_TYPE" not in os.environ:
-            plugin = fitting_plugin(library_banner(), slurm.ask(program, "--mpi=list"))
-            self._options = [f"--mpi={plugin}", *options]
+    """`start` runs srun. The user's `options` go after ours, so that they win."""
+
+    def __init__(self, start: list[str], options: list[str], slurm: Slurm) -> None:
+        self._start, self._options, self._slurm = start, options, slurm
+        self.environment = slurm.step_environment()
+        if slurm.lacks_cpus:  # MPICH's ranks would spin while they wait.
+            self.environment.setdefault("MPIR_CVAR_ENABLE_HEAVY_YIELD", "1")
+        given = [*start[1:], *options]
+        self._asks_for_gpus = not _mentions(given, r"^(-G|--gpus|--gres(=|$)|--ntasks-per-gpu)")
+        if slurm.is_rank_per_gpu and not _mentions(given, "(?i)cpu.bind", "SLURM_CPU_BIND"):
+            self._options = ["--cpu-bind=none", *options]  # A rank moves to its GPU's CPUs itself.
+        if not _mentions(given, "^--mpi|^SLURM_MPI_TYPE=", "SLURM_MPI_TYPE"):
+            self._options = [f"--mpi={self._plugin()}", *self._options]
 
     def command(self, hosts: Sequence[Host], listing: Path) -> list[str]:
         if len({host.slots for host in hosts}) == 1:
-            names = [host.name for host in hosts]
+            _write(listing, (host.name for host in hosts))
             shape = [f"--nodes={len(hosts)}", f"--ntasks-per-node={hosts[0].slots}"]
         else:
-            names = [host.name for host in hosts for _ in range(host.slots)]
+            _write(listing, (host.name for host in hosts for _ in range(host.slots)))
             shape = ["--distribution=arbitrary"]
-        listing.write_text("".join(f"{name}\n" for name in names))
-        return [
-            self._program,
-            *shape,
-            f"--ntasks={total_slots(hosts)}",
-            f"--nodelist={listing}",
-            f"--cpus-per-task={self._cpus}",
-            "--kill-on-bad-exit=1",
-            "--export=ALL",
-            *self._options,
-        ]
+        shape += [f"--ntasks={total_slots(hosts)}", f"--nodelist={listing}"]
+        cpus = self._slurm.cpus_per_rank
+        shape.append("--overcommit" if self._slurm.lacks_cpus else f"--cpus-per-task={cpus}")
+        # Only a total can describe unequal nodes. As it is all that they have, each gives its own.
+        gpus = sum(self._slurm.step_gpus.get(host.name, 0) for host in hosts)
+        if gpus and self._asks_for_gpus:
+            shape.append(f"--gpus={gpus}")
+        return [*self._start, *shape, "--kill-on-bad-exit=1", "--export=ALL", *self._options]
+
+    def _plugin(self) -> str:
+        try:
+            banner = library_banner()
+        except HpcshardError as error:
+            raise HpcshardError(
+                f"{error}. If only the ranks' container has an MPI, name srun's plugin for it, as "
+                "in --launcher 'srun --mpi=pmi2'"
+            ) from None
+        listing = _output_of([*self._start, "--mpi=list"], self.environment)
+        if listing.returncode:
+            raise HpcshardError(f"cannot run {shlex.join(self._start)}: {listing.stdout.strip()}")
+        return fitting_plugin(banner, listing.stdout)
+
+
+def _mentions(words: Iterable[str], pattern: str, variable: str = "") -> bool:
+    """Whether the user has chosen something, in a launcher's words or in its variable."""
+    return variable in os.environ or any(re.search(pattern, word) for word in words)
+
+
+def _write(listing: Path, lines: Iterable[str]) -> None:
+    listing.write_text("".join(f"{line}\n" for line in lines))
 
 
 def plugins_for(banner: str) -> tuple[str, ...]:

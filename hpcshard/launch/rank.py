@@ -1,38 +1,40 @@
-"""Becomes the user's command on each rank: `rank.py +NAME=VALUE... + +WORD...`, percent-encoded.
+"""The words that set a rank's variables and become the user's command, wherever bash is.
 
-Launchers take a lone ":" for the start of a second program, and some strip quotes or drop empty
-words. Encoded words reach the rank unchanged. This runs as a script, without site-packages.
+A container may lack the supervisor's Python. Launchers take a lone ":" for the start of a second
+program, some strip quotes or drop empty words, and a site's wrapper may split words at spaces. So
+each word travels in printf's octal escapes.
 """
 
 import os
-import signal
-import sys
+import re
+import shlex
 from collections.abc import Mapping, Sequence
-from urllib.parse import quote_from_bytes, unquote_to_bytes
 
 NOT_EXECUTABLE, NOT_FOUND = 126, 127
+FIRST_HOSTS_GPUS = "HPCSHARD_CUDA_VISIBLE_DEVICES"
+"""CUDA_VISIBLE_DEVICES for those ranks that get none from a step of the scheduler's."""
+
+# With these options bash reads no start-up file. Unlike dash, it passes on exported functions.
+_SHELL = ("/bin/bash", "--norc", "-p", "-c")
+_DECODE = 'eval${IFS}"$(printf${IFS}%b${IFS}"$@")"'
+_BECOME = """
+[[ $HPCSHARD_CUDA_VISIBLE_DEVICES ]] &&
+    export CUDA_VISIBLE_DEVICES=${CUDA_VISIBLE_DEVICES-$HPCSHARD_CUDA_VISIBLE_DEVICES}
+[[ $(trap -p PIPE) && $1 != *=* ]] && env --default-signal=PIPE true 2>/dev/null &&
+    set -- env --default-signal=PIPE -- "$@"
+shopt -s execfail
+exec -- "$@"
+set -- $? "$1"
+echo "hpcshard: cannot run '$2' on $HOSTNAME" >&2
+exit $1
+"""  # Some launchers hand on an ignored SIGPIPE, which bash itself cannot undo.
 
 
 def wrapped(command: Sequence[str], variables: Mapping[str, str]) -> list[str]:
-    words = [*(f"{name}={value}" for name, value in variables.items()), "", *command]
-    encoded = (f"+{quote_from_bytes(os.fsencode(word), '/=')}" for word in words)
-    return [sys.executable, "-I", "-S", __file__, *encoded]
+    exports = [f"export {name}={shlex.quote(value)};" for name, value in variables.items()]
+    script = [*exports, "set --", *map(shlex.quote, command), _BECOME]
+    return [*_SHELL, _DECODE, "hpcshard", *(_escaped(f" {part}") for part in script)]
 
 
-def _become(encoded: list[str]) -> int:
-    words = [os.fsdecode(unquote_to_bytes(word[1:])) for word in encoded]
-    split = words.index("")
-    os.environ.update(word.partition("=")[::2] for word in words[:split])
-    command = words[split + 1 :]
-    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(ignored_by_python, signal.SIG_DFL)
-    try:
-        os.execvp(command[0], command)
-    except OSError as error:
-        where = os.uname().nodename
-        print(f"hpcshard: cannot run {command[0]!r} on {where}: {error.strerror}", file=sys.stderr)
-        return NOT_FOUND if isinstance(error, FileNotFoundError) else NOT_EXECUTABLE
-
-
-if __name__ == "__main__":
-    sys.exit(_become(sys.argv[1:]))
+def _escaped(text: str) -> str:
+    return re.sub(rb"[^\w/=.-]", lambda byte: b"\\0%03o" % ord(byte[0]), os.fsencode(text)).decode()

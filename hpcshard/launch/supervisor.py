@@ -100,7 +100,7 @@ class Supervisor:
         options, hosts, threads = self._options, self._running, self._state.threads
         mailbox = self._folder.next_mailbox()
         self._publish_hosts(mailbox)
-        variables = dict.fromkeys(THREAD_VARIABLES, str(threads))
+        variables = self._scheduler.rank_variables() | dict.fromkeys(THREAD_VARIABLES, str(threads))
         variables[MAILBOX_VARIABLE] = str(mailbox.folder)
         if mailbox.earlier_runs.exists():
             variables[EARLIER_RUNS_VARIABLE] = str(mailbox.earlier_runs)
@@ -215,6 +215,9 @@ class Supervisor:
                 state.resize = None
         state.first_failure = state.first_failure or (outcome.exit_status, error)
         has_ever_run = bool(state.saved)  # Then a missing file is the file system's fault.
+        if outcome.no_relaunch and not gone:
+            say(f"giving up: {outcome.no_relaunch}")
+            return 1
         if outcome.exit_status in _BAD_COMMAND and not has_ever_run and not gone:
             say(f"giving up: status {outcome.exit_status} means that the command line is wrong")
             return outcome.exit_status

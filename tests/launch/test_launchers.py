@@ -55,7 +55,7 @@ def test_a_dropped_requeue_is_repeated_unless_the_job_was_cancelled(monkeypatch,
             requeues.append(words)
             if len(requeues) == 1:
                 raise slurm.SchedulerError("Socket timed out")
-        if words == ("job", "7"):
+        if words[:2] == ("job", "7"):
             return f"JobId=7 \n JobState={state if requeues else 'RUNNING'} Requeue=1 BatchFlag=1"
         return "n1"
 

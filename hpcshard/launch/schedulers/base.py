@@ -65,6 +65,14 @@ class Scheduler(Protocol):
         """Look up the allocation, once, before the first launch. Raises if it cannot be used."""
         return
 
+    def use_gpus(self) -> None:
+        """After `connect`: give each host one slot for each GPU that the job has there."""
+        raise HpcshardError("--ranks-per-node gpu needs a Slurm allocation. Give a number instead")
+
+    def rank_variables(self) -> dict[str, str]:
+        """What the next launch's ranks need in their environment, and could not find out."""
+        return {}
+
     def hosts(self) -> list[Host]:
         """Those that the job has now."""
 

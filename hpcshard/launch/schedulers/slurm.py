@@ -9,11 +9,17 @@ from dataclasses import dataclass
 
 from hpcshard.core.errors import HpcshardError
 from hpcshard.launch.placement import Host
+from hpcshard.launch.rank import FIRST_HOSTS_GPUS
 from hpcshard.launch.schedulers.base import JobState, Scheduler, SchedulerError, say
 
 _RETRY_SECONDS = (1, 2, 4, 8, 15, 30, *[60] * 9)  # A controller may be away for minutes.
 _REQUEUE_RETRIES = 3
 _PATIENCE_SECONDS = 60
+# The allocation's first shape, which srun would hold against a step of another.
+_STALE = re.compile(
+    r"SLURM_(NTASKS(_PER_(NODE|GPU|TRES))?|NPROCS|CPUS_PER_(GPU|TASK)|DISTRIBUTION|HOSTFILE)"
+)
+_GPU_REQUEST = re.compile(r"SLURM_(GPUS(_PER_(NODE|SOCKET|TASK))?|TRES_PER_TASK)")
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,8 @@ class JobInfo:
     restarts: int
     name_in_array: str | None
     """Such as 12_3. The bare number may stand for the whole array."""
+    gpus: dict[str, int]
+    """On each node of a group, by the group's short form. Only --details shows them."""
 
 
 class Slurm(Scheduler):
@@ -42,6 +50,9 @@ class Slurm(Scheduler):
         self.restarts = _number_in("SLURM_RESTART_COUNT") or 0
         end_time = _number_in("SLURM_JOB_END_TIME")
         self.end_time = math.inf if end_time is None else end_time
+        self.is_rank_per_gpu = self.lacks_cpus = False
+        self.step_gpus: dict[str, int] = {}
+        """By host, those that a step must ask for. Empty if it can repeat the job's request."""
 
     def connect(self, ranks_per_node: int | None) -> None:
         if (tasks := _number_in("SLURM_STEP_NUM_TASKS") or 0) > 1:
@@ -49,7 +60,7 @@ class Slurm(Scheduler):
                 f"srun started {tasks} copies of `hpcshard launch`. Run it once, without srun: "
                 "it calls srun itself"
             )
-        self._described = described = describe(self.job_id)
+        self._described = self._latest = described = describe(self.job_id, "--details")
         self.is_batch = described.is_batch
         if described.state not in ("RUNNING", "CONFIGURING"):
             raise HpcshardError(
@@ -64,13 +75,59 @@ class Slurm(Scheduler):
             slots = counts_per_node(os.environ.get("SLURM_TASKS_PER_NODE", "")) or slots
         self._hosts = [Host(*pair) for pair in zip(names, slots, strict=False)]
         self.cpus_per_rank = _cpus_per_rank(self._hosts)
+        self._gpus = {name: n for group, n in described.gpus.items() for name in host_names(group)}
+        # Requests by node or by task suit a step of any shape. A total does not.
+        if {"SLURM_GPUS", "SLURM_NTASKS_PER_GPU"} & os.environ.keys() and not _has_gpus_per_task():
+            self.step_gpus = self._gpus
         if self.is_batch and not described.may_requeue:
             say("this job may not be requeued, so it ends at its time limit or when preempted")
+
+    def use_gpus(self) -> None:
+        if not self._gpus:
+            raise HpcshardError(
+                f"job {self.job_id} has no GPU to start a rank on. Ask sbatch for some, with "
+                "--gpus-per-node, --gpus or --gres"
+            )
+        self._hosts = hosts = [Host(it.name, self._gpus.get(it.name, 0)) for it in self._hosts]
+        self.is_rank_per_gpu, self.step_gpus = True, self._gpus
+        if short := _short_of_cpus(hosts):
+            say(f"{short}, so ranks share them. Ask sbatch for more, with --cpus-per-gpu")
+        self.lacks_cpus = bool(short)
+        self.cpus_per_rank = 1 if short else _cpus_per_rank(hosts)
+
+    def step_environment(self) -> dict[str, str]:
+        """For srun: without what it would take for a request that repeats the job's."""
+        env = {k: v for k, v in os.environ.items() if not _STALE.fullmatch(k)}
+        if others := re.sub(r"cpu[:=]\d+,?", "", env.pop("SLURM_TRES_PER_TASK", "")):
+            env["SLURM_TRES_PER_TASK"] = others.strip(",")
+        env.pop("SLURM_GPUS", None)
+        if self.step_gpus:
+            env = {k: v for k, v in env.items() if not _GPU_REQUEST.fullmatch(k)}
+            for name in ("SLURM_TRES_BIND", "SLURM_GPU_BIND"):
+                if "per_task" in env.get(name, ""):  # It came with --gpus-per-task.
+                    del env[name]
+        return env
+
+    def daemon_environment(self) -> dict[str, str]:
+        """For an mpiexec, whose steps have one task a node, which starts that node's ranks."""
+        if _has_gpus_per_task():
+            self.step_gpus = self._gpus
+        # Open MPI takes these for its slots.
+        tasks = ",".join(str(max(host.slots, 1)) for host in self._hosts)
+        env = self.step_environment() | {"SLURM_TASKS_PER_NODE": tasks}
+        if self._gpus and env.get("CUDA_VISIBLE_DEVICES"):  # MPICH would copy it to other hosts.
+            env[FIRST_HOSTS_GPUS] = env.pop("CUDA_VISIBLE_DEVICES")
+        return env
+
+    def rank_variables(self) -> dict[str, str]:
+        """The deadline: a container may have no scontrol, and older releases do not set this."""
+        end = self._latest.end_time
+        return {"SLURM_JOB_END_TIME": f"{end:.0f}"} if end else {}
 
     def hosts(self) -> list[Host]:
         """Those that Slurm has not taken away."""
         left = set(host_names(self._describe().nodes))
-        return [host for host in self._hosts if host.name in left]
+        return [host for host in self._hosts if host.name in left and host.slots]
 
     def state(self) -> JobState:
         job = self._describe()
@@ -104,7 +161,8 @@ class Slurm(Scheduler):
     def _describe(self) -> JobInfo:
         for pause in _RETRY_SECONDS:
             try:
-                return describe(self.job_id)
+                self._latest = describe(self.job_id)
+                return self._latest
             except SchedulerError as error:
                 say(f"{error}. Asking again in {pause} s")
                 time.sleep(pause)
@@ -116,15 +174,28 @@ def _number_in(variable: str) -> int | None:
     return int(text) if text.isdecimal() else None
 
 
-def _cpus_per_rank(hosts: list[Host]) -> int:
+def _has_gpus_per_task() -> bool:
+    return "SLURM_GPUS_PER_TASK" in os.environ or "gpu" in os.getenv("SLURM_TRES_PER_TASK", "")
+
+
+def _with_cpus(hosts: list[Host]) -> list[tuple[Host, int]]:
+    """Each of all the job's hosts, and its number of CPUs."""
     cpus = counts_per_node(os.environ.get("SLURM_JOB_CPUS_PER_NODE", ""))
-    for host, count in zip(hosts, cpus, strict=False):
+    return list(zip(hosts, cpus, strict=False))
+
+
+def _short_of_cpus(hosts: list[Host]) -> str | None:
+    for host, count in _with_cpus(hosts):
         if count < host.slots:
-            raise HpcshardError(
-                f"{host.slots} ranks a node need as many CPUs, but the job has {count} on "
-                f"{host.name}. Ask sbatch for more, with --cpus-per-task or --exclusive"
-            )
-    shares = [count // host.slots for host, count in zip(hosts, cpus, strict=False)]
+            need = f"{host.slots} ranks a node need as many CPUs"
+            return f"{need}, but the job has {count} on {host.name}"
+    return None
+
+
+def _cpus_per_rank(hosts: list[Host]) -> int:
+    if short := _short_of_cpus(hosts):
+        raise HpcshardError(f"{short}. Ask sbatch for more, with --cpus-per-task or --exclusive")
+    shares = [count // host.slots for host, count in _with_cpus(hosts) if host.slots]
     if (asked := _number_in("SLURM_CPUS_PER_TASK")) is not None:
         shares.append(asked)
     return min(shares, default=1)
@@ -152,8 +223,8 @@ def ask(*command: str) -> str:
     return done.stdout or done.stderr
 
 
-def describe(job: str) -> JobInfo:
-    return parse_job(ask("scontrol", "show", "job", job), job)
+def describe(job: str, *options: str) -> JobInfo:
+    return parse_job(ask("scontrol", "show", "job", job, *options), job)
 
 
 def parse_job(text: str, job: str) -> JobInfo:
@@ -176,8 +247,20 @@ def parse_job(text: str, job: str) -> JobInfo:
                 may_requeue=fields.get("Requeue") == "1",
                 restarts=int(fields.get("Restarts", "0")),
                 name_in_array=task and f"{task[1]}_{task[2]}",
+                gpus=_gpus_by_group(record),
             )
     raise SchedulerError(f"scontrol does not list job {job}")
+
+
+def _gpus_by_group(record: str) -> dict[str, int]:
+    """From lines such as `Nodes=n[1-2] CPU_IDs=0-3 Mem=0 GRES=gpu:a100:2(IDX:0-1),nic:1`."""
+    counts = {}
+    for group, listed in re.findall(r"^ +Nodes=(\S+) CPU_IDs=.* GRES=(\S*)", record, re.MULTILINE):
+        entries = (entry.split(":") for entry in re.sub(r"\(.*?\)", "", listed).split(","))
+        gpus = [entry[-1] for entry in entries if entry[0] == "gpu"]
+        if count := sum(int(number) for number in gpus if number.isdecimal()):
+            counts[group] = count
+    return counts
 
 
 def host_names(short_form: str) -> list[str]:
