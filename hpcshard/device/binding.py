@@ -64,8 +64,8 @@ def _bind_cpus(near: list[frozenset[int]], index: int) -> None:
     """
     if not near[index]:
         return
-    given, now = _given_cpus(), os.sched_getaffinity(0)
-    if now != given and now not in (given & cpus for cpus in near):  # Someone else has chosen.
+    given, now = _given_cpus(), frozenset(os.sched_getaffinity(0))
+    if now not in [given, *(given & cpus for cpus in near)]:  # Someone else has chosen.
         return
     asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     least = max(len(given) // len(near), int(asked) if asked.isdecimal() else 0, 1)

@@ -17,7 +17,7 @@ from hpcshard.core.errors import HpcshardError
 from hpcshard.launch.placement import Host, total_slots
 from hpcshard.launch.rank import NOT_EXECUTABLE, NOT_FOUND
 from hpcshard.launch.schedulers.base import Scheduler
-from hpcshard.launch.schedulers.slurm import Slurm
+from hpcshard.launch.schedulers.slurm import Slurm, major_version
 
 OVERLAP = {"SLURM_OVERLAP": "1"}
 """A step that lost a node can keep its CPUs on the others. With this, srun does not wait for it."""
@@ -104,6 +104,8 @@ class Mpiexec:
             self.environment = self._slurm.daemon_environment()
         if kind is Kind.INTEL:
             self.environment.setdefault("I_MPI_JOB_RESPECT_PROCESS_PLACEMENT", "0")
+            if self._slurm:  # With a -machinefile it would turn to ssh.
+                self.environment.setdefault("I_MPI_HYDRA_BOOTSTRAP", "slurm")
         elif kind is Kind.PALS:
             self.environment.pop("PALS_HOSTLIST", None)  # It would win over the file.
 
@@ -117,8 +119,12 @@ class Mpiexec:
             return []
         # Open MPI needs no daemon on its own host.
         own = os.environ.get("SLURMD_NODENAME") if self._kind is Kind.OPEN_MPI else None
-        gpus = sum(self._slurm.step_gpus.get(host.name, 0) for host in hosts if host.name != own)
-        return ["env", f"SLURM_GPUS={gpus}"] if gpus else []
+        counts = [self._slurm.step_gpus.get(host.name, 0) for host in hosts if host.name != own]
+        if not any(counts):
+            return []
+        if len(set(counts)) == 1:
+            return ["env", f"SLURM_GPUS_PER_NODE={counts[0]}"]
+        return ["env", "-u", "SLURM_OVERLAP", f"SLURM_GPUS={sum(counts)}"]  # See Srun._gpus.
 
     def _hydra(self, hosts: Sequence[Host], listing: Path) -> list[str]:
         _write(listing, (" ".join([f"{h.name}:{h.slots}", *h.options]) for h in hosts))
@@ -181,11 +187,23 @@ class Srun:
         shape += [f"--ntasks={total_slots(hosts)}", f"--nodelist={listing}"]
         cpus = self._slurm.cpus_per_rank
         shape.append("--overcommit" if self._slurm.lacks_cpus else f"--cpus-per-task={cpus}")
-        # Only a total can describe unequal nodes. As it is all that they have, each gives its own.
-        gpus = sum(self._slurm.step_gpus.get(host.name, 0) for host in hosts)
-        if gpus and self._asks_for_gpus:
-            shape.append(f"--gpus={gpus}")
+        shape += self._gpus(hosts) if self._asks_for_gpus else []
         return [*self._start, *shape, "--kill-on-bad-exit=1", "--export=ALL", *self._options]
+
+    def _gpus(self, hosts: Sequence[Host]) -> list[str]:
+        """The options that give the step all the job's GPUs on its hosts."""
+        counts = [self._slurm.step_gpus.get(host.name, 0) for host in hosts]
+        if not any(counts):
+            return []
+        is_overlapping = "SLURM_OVERLAP" in self.environment or "--overlap" in self._options
+        is_uneven = len(set(counts)) > 1
+        # Of a total, an overlapping step gets just one GPU on each node but the last.
+        if is_uneven and not is_overlapping:
+            return [f"--gpus={sum(counts)}"]
+        if is_uneven and self._slurm.is_rank_per_gpu:
+            # 22.05 would then name no GPU at all, so there a rank sees only its own.
+            return ["--gpus-per-task=1", *["--gpu-bind=none"] * (major_version() >= 24)]
+        return [f"--gpus-per-node={min(counts)}"]
 
     def _plugin(self) -> str:
         try:

@@ -87,6 +87,7 @@ def test_every_slice_has_one_owner(data, sharding):
 @pytest.mark.parametrize(
     ("environ", "library", "fix"),
     [
+        ({"PALS_LOCAL_SIZE": "4"}, "MPICH 5.0.2", "Cray PALS started 4"),
         ({"SLURM_STEP_NUM_TASKS": "4"}, "MPICH 5.0.2", "srun --mpi=pmi2"),
         ({"SLURM_STEP_NUM_TASKS": "4"}, "Open MPI 5.0.11", "srun --mpi=pmix"),
         ({"OMPI_COMM_WORLD_SIZE": "4"}, "MPICH 5.0.2", "mpiexec that belongs to MPICH"),

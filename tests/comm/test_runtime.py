@@ -12,6 +12,7 @@ from hpcshard.comm.runtime import launched_local_rank
     [
         ({}, 0),
         ({"SLURM_LOCALID": "3"}, 3),
+        ({"PMI_LOCAL_RANK": "1"}, 1),
         ({"PALS_LOCAL_RANKID": "2"}, 2),
         ({"SLURM_LOCALID": "0", "MPI_LOCALRANKID": "5"}, 5),  # Slurm counts MPICH's proxies.
         ({"SLURM_LOCALID": "1", "OMPI_COMM_WORLD_LOCAL_RANK": "0"}, 0),

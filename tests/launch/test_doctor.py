@@ -48,6 +48,7 @@ def test_a_healthy_job_has_nothing_to_fix():
         (gpus, {"gpu": "no driver. Install one"}, "error", "rank 3 on b: no driver"),
         (gpus, {"gpu": Binding(0, 2, "H100", "bus0")}, "warning", "2 ranks share GPU bus0 on b"),
         (gpus, {"gpu": Binding(1, 8, "H100", "bus1")}, "warning", "8 GPUs for 2 ranks"),
+        (gpus, {"gpu": Binding(1, 2, "H100", "bus1", {8})}, "warning", "no CPU near its GPU"),
         (gpus, {"gpu": Binding(1, 2, "A100", "bus1")}, "warning", "the GPUs differ"),
     ],
 )
@@ -114,6 +115,15 @@ def test_under_a_launcher(mpiexec, tmp_path):
     assert found["ranks per node"]["message"] == "2 ranks on 1 node, 2 on each"
     assert "GB/s" in found["collective"]["message"]
     assert found["run folder"]["level"] == "ok" and not list(tmp_path.iterdir())
+
+
+def test_a_failing_doctor_is_not_relaunched_but_what_follows_a_healthy_one_is(launch):
+    job = launch("--np=2", "--", jobs.HPCSHARD, "doctor", "/dev/null/run")
+    assert "`hpcshard doctor` failed" in job.ends_with(1) and job.launches() == 1
+    script = '[ -e examined ] || { "$0" doctor && touch examined; exit 9; }'
+    job = launch("sh", "-c", script, jobs.HPCSHARD)
+    job.ends_with(0)
+    assert job.launches() == 2
 
 
 def test_with_gpus(mpiexec):

@@ -9,6 +9,7 @@ import pytest
 
 from hpcshard.planning.cluster_file import read_cluster
 from support import jobs, launcher, two_nodes
+from support.slurm import BatchJob
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -25,34 +26,6 @@ meshes.append(hs.auto_mesh(1e8, microbatches=4, cluster="slow-network.json"))
 hosts = [mesh.sharding.allgather(socket.gethostname()) for mesh in meshes]
 pathlib.Path(f"hosts-{MPI.COMM_WORLD.rank}").write_text(json.dumps(hosts))
 """
-
-
-class BatchJob(jobs.RunWatcher):
-    def __init__(self, cluster, folder, options, template, *arguments, env=None):
-        super().__init__(folder, folder / "log")
-        self._cluster = cluster
-        script = launcher.ROOT / "slurm" / f"{template}.sbatch"
-        words = ("sbatch", "--parsable", "--output=log", *options.split(), script, *arguments)
-        self.id = cluster.run(*words, cwd=folder, env=env).split()[-1]
-
-    def facts(self):
-        listing = self._cluster.run("scontrol", "show", "job", self.id)
-        return dict(re.findall(r"(\w+)=(\S*)", listing))
-
-    def ends_as(self, state, *, requeues, status=None):
-        active = ("PENDING", "RUNNING", "COMPLETING", "CONFIGURING")
-        jobs.wait_for(
-            lambda: self.facts()["JobState"] not in active,
-            timeout=400,
-            pause=0.3,
-            explain=self.output,
-        )
-        facts = self.facts()
-        assert facts["JobState"] == state, self.output()
-        assert requeues is None or int(facts["Restarts"]) == requeues, self.output()
-        assert status is None or facts["ExitCode"] == f"{status}:0", self.output()
-        assert not list(self.folder.glob(".hpcshard-launch-*"))
-        return self.output()
 
 
 @pytest.fixture
@@ -246,8 +219,9 @@ def test_launch_refuses_to_be_started_by_srun(cluster, tmp_path):
 @pytest.mark.mpi
 def test_the_plugin_fits_the_mpi_and_doctor_finds_a_local_folder(submit):
     doctor = (jobs.HPCSHARD, "doctor", "/dev/shm/run")  # Each node has its own.
-    job = submit("--nodes=2 --nodelist=n1,n2", "elastic", "--max-restarts=0", "--", *doctor)
-    output = job.ends_as("FAILED", requeues=0)
+    job = submit("--nodes=2 --nodelist=n1,n2", "elastic", "--", *doctor)
+    output = job.ends_as("FAILED", requeues=0, status=1)
+    assert "launch 2" not in output
     assert f"--mpi={'pmix' if launcher.is_open_mpi() else 'pmi2'}" in output
     assert "2 ranks on 2 nodes" in output and "is right" in output
     assert "on 'n2', /dev/shm/run is not shared" in output

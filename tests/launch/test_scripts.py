@@ -7,6 +7,7 @@ MPIRUN = launcher.EXAMPLES / "mpirun.sh"
 
 def test_shell_scripts_pass_shellcheck():
     scripts = [*launcher.ROOT.glob("slurm/*"), launcher.ROOT / ".ci/run", MPIRUN]
+    scripts.append(launcher.ROOT / "tests/sites/fetch-slurm-24")
     done = subprocess.run(["shellcheck", *scripts], env=launcher.environment(), capture_output=True)
     assert done.returncode == 0, done.stdout.decode()
 

@@ -38,6 +38,7 @@ NO_PAUSES = {"state._LONGEST_PAUSE_SECONDS": 0.01}
         ("--max-restarts -1 -- true", "--max-restarts must be"),
         ("--hang-timeout nan -- true", "--hang-timeout must be"),
         ("--np 2 --ranks-per-node 1 -- true", "too few for 2 ranks"),
+        ("--ranks-per-node gpu -- true", "needs a Slurm allocation"),
         ("--np 2", "no command"),
         ("--np 2 --", "no command"),
         ("-- no-such-program", "'no-such-program' is not found"),

@@ -6,6 +6,7 @@ its steps and its ranks at once, as a power cut would.
 
 import functools
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -14,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from support import launcher
+from support import jobs, launcher
 from support.waiting import wait_for
 
 PROGRAMS = ("slurmctld", "slurmd", "sbatch", "munged", "mungekey", "unshare", "nsenter", "ip")
@@ -90,8 +91,8 @@ def obstacle():
 class Cluster:
     """n1 to n4 make up the partitions `main` and `urgent`, and n5 to n8 `side`.
 
-    Each has four CPUs, and two GPUs unless `gpus` gives it another number. With `release`, a folder
-    of unpacked Debian packages, their Slurm runs in place of the installed one.
+    Each has four CPUs, and two pretend GPUs unless `gpus` gives it another number. With `release`,
+    a folder of unpacked Debian packages, their Slurm runs in place of the installed one.
     """
 
     def __init__(self, release=None, gpus=None, node_timeout=15):
@@ -185,3 +186,31 @@ class Cluster:
                 stdout=log,
                 stderr=log,
             )
+
+
+class BatchJob(jobs.RunWatcher):
+    def __init__(self, cluster, folder, options, template, *arguments, env=None):
+        super().__init__(folder, folder / "log")
+        self._cluster = cluster
+        script = launcher.ROOT / "slurm" / f"{template}.sbatch"
+        words = ("sbatch", "--parsable", "--output=log", *options.split(), script, *arguments)
+        self.id = cluster.run(*words, cwd=folder, env=env).split()[-1]
+
+    def facts(self):
+        listing = self._cluster.run("scontrol", "show", "job", self.id)
+        return dict(re.findall(r"(\w+)=(\S*)", listing))
+
+    def ends_as(self, state, *, requeues, status=None):
+        active = ("PENDING", "RUNNING", "COMPLETING", "CONFIGURING")
+        jobs.wait_for(
+            lambda: self.facts()["JobState"] not in active,
+            timeout=400,
+            pause=0.3,
+            explain=self.output,
+        )
+        facts = self.facts()
+        assert facts["JobState"] == state, self.output()
+        assert requeues is None or int(facts["Restarts"]) == requeues, self.output()
+        assert status is None or facts["ExitCode"] == f"{status}:0", self.output()
+        assert not list(self.folder.glob(".hpcshard-launch-*"))
+        return self.output()

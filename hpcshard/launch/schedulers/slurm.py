@@ -263,6 +263,11 @@ def _gpus_by_group(record: str) -> dict[str, int]:
     return counts
 
 
+def major_version() -> int:
+    found = re.search(r" (\d+)\.", ask("scontrol", "--version"))
+    return int(found[1]) if found else 0
+
+
 def host_names(short_form: str) -> list[str]:
     return ask("scontrol", "show", "hostnames", short_form).split() if short_form else []
 
