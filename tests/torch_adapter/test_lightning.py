@@ -1,5 +1,6 @@
 """The Lightning Strategy, against the same scripts with Lightning's own serial strategy."""
 
+import io
 import json
 import logging
 import os
@@ -7,7 +8,9 @@ import runpy
 import signal
 import warnings
 from collections import defaultdict
+from contextlib import redirect_stderr
 from pathlib import Path
+from unittest import mock
 
 import lightning
 import pytest
@@ -214,7 +217,7 @@ def case(folder, sharding, name):
 @pytest.mark.parametrize("name", CASES)
 def test_a_script_gives_its_serial_results_on_every_rank(ranks, tmp_path, name):
     (serial,) = ranks(1, case, tmp_path / "serial", None, name)
-    first, *others = ranks(3, case, tmp_path / "three", {}, name)
+    first, *others = ranks(2 if "16" in name else 3, case, tmp_path / "sharded", {}, name)
     if "16" in name:  # A prediction that flips would move a score by far more than rounding.
         kept = ("weights", "steps", "labels", "test", "predictions")
         assert_same({key: first[key] for key in kept}, {key: serial[key] for key in kept}, 2e-2)
@@ -236,8 +239,8 @@ def noisy(folder, sharding, stop=None, **options):
         return stopped.code
 
 
-@pytest.mark.parametrize("sharding", [{}, {"presum": 2, "overlap": True}], ids=["plain", "presum"])
-def test_signals_and_resizes_change_no_bit(ranks, tmp_path, sharding):
+def test_signals_and_resizes_change_no_bit(ranks, tmp_path):
+    sharding = {"presum": 2, "overlap": True}  # The example's test resizes without them.
     options = {"max_epochs": 9, "patience": 2, "gradient_clip_val": 0.3}
 
     def launch(folder, stop=None):
@@ -338,12 +341,103 @@ def test_hooks_that_need_every_batch_or_cut_a_step_short_and_later_fits(ranks, t
     assert runs == ["hpcshard", "hpcshard-2"]
 
 
+class Meter:
+    def __init__(self):
+        self.total, self.values = 0, []
+
+
+class Reader(lightning.Callback):
+    """Reads a batch's results, and where the run stands then."""
+
+    def __init__(self):
+        self.seen = []
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        weight, logged = module.layers[0].weight.sum().item(), trainer.callback_metrics
+        self.seen.append([outputs, batch_idx, trainer.global_step, weight])
+        self.seen.append(logged["train_loss_step"].item())
+        if outputs:
+            self.log("read", outputs["loss"], on_step=True, on_epoch=True)
+
+
+class Mixup(lightning.Callback):
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        batch[0].lerp_(batch[0].flip(0), torch.rand(()))
+
+
+class Annealed(Net):
+    """Its hook reads no results, and so runs between the batches."""
+
+    def __init__(self):
+        super().__init__("epoch")
+        self.scale, self._sizes, self.meter = 1.0, [], Meter()
+
+    def training_step(self, batch, batch_idx):
+        self._sizes.append(len(batch[1]))
+        self.meter.values.append(batch_idx)
+        loss = super().training_step(batch, batch_idx)
+        return None if loss is None else {"loss": self.scale * loss, "labels": batch[1]}
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.scale *= 0.9
+
+
+def batch_hooks(folder, sharding):
+    results = []
+    for more in ([], [Mixup()]):
+        reader = Reader()
+        options = {"callbacks": [reader, *more], "max_epochs": 2, "enable_checkpointing": False}
+        trainer = trainer_in(folder / str(len(more)), sharding, **options)
+        trainer.fit(model := Annealed(), DataLoader(data(34), 4))
+        results += [model.state_dict(), reader.seen, model._sizes, model.meter.values]
+        results.append(dict(trainer.callback_metrics))
+    return results
+
+
+def test_a_batchs_hooks_read_its_data_outputs_and_logs(ranks, tmp_path):
+    (serial,) = ranks(1, batch_hooks, tmp_path / "serial", None)
+    for found in ranks(3, batch_hooks, tmp_path, {}):
+        assert_same(found, serial, 1e-5)
+
+
+def test_lightnings_own_callbacks_may_read_every_batch(ranks, tmp_path):
+    def go():
+        monitor = callbacks.ThroughputMonitor(lambda batch: len(batch[1]))
+        trainer = trainer_in(tmp_path, {}, callbacks=monitor, max_epochs=1)
+        trainer.fit(Net("epoch"), DataLoader(data(32), 4), DataLoader(data(6, 1), 3))
+        names = ("train/samples", "validate/samples")
+        return [max(row.get(name, 0) for row in trainer.logger.rows or [{}]) for name in names]
+
+    assert ranks(2, go)[0] == [32, 6]
+
+
+def test_a_stop_says_why_beside_lightnings_progress_bar(ranks, tmp_path):
+    def go():
+        options = {"enable_progress_bar": True, "callbacks": [Signal(1, signal.SIGUSR1)]}
+        with redirect_stderr(said := io.StringIO()), pytest.raises(SystemExit):
+            trainer_in(tmp_path, {}, **options).fit(Net("epoch"), DataLoader(data(34), 4))
+        return said.getvalue()
+
+    assert "saved step 1 and stopped: SIGUSR1" in ranks(1, go)[0]
+
+
+def test_a_resume_warns_of_a_list_that_it_has_lost(ranks, tmp_path):
+    def go(steps):
+        with mock.patch("hpcshard.comm.consensus.Group.warn") as warn:
+            trainer_in(tmp_path, {}, max_steps=steps).fit(Net("epoch"), DataLoader(data(34), 4))
+        return str(warn.call_args_list)
+
+    assert "self.labels" not in ranks(1, go, 1)[0]
+    assert "self.labels had 4 items" in ranks(1, go, 2)[0]
+
+
 def test_a_term_signal_in_an_evaluation_is_no_success(ranks, tmp_path):
     class Signalled(Net):
         def on_test_start(self):
             os.kill(os.getpid(), signal.SIGTERM)
 
     def evaluate():
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Or it would also stop the next test's run.
         with pytest.raises(SystemExit) as caught:
             trainer_in(tmp_path, {}).test(Signalled(), DataLoader(data(9), 3))
         return caught.value.code
@@ -365,6 +459,19 @@ def refusals(folder):
 
     def computes(self, batch, batch_idx):
         self.accuracy.compute()
+
+    def meters(self, batch, batch_idx):
+        self.meter.total += 1
+        return self(batch).sum()
+
+    def start(self):
+        self.meter, self._count = Meter(), 0
+
+    def backward_counts(self):
+        self._count += 1
+
+    def reads_and_decays(self, outputs, *_):
+        self.layers[0].weight.data.mul_(1 - outputs["loss"])
 
     batches = DataLoader(data(34), 4)
 
@@ -399,9 +506,22 @@ def refusals(folder):
         "training_step changes self.count": lambda: fit(hooks={"training_step": counts}),
         "split_evaluation=False": lambda: fit(hooks={"validation_step": counts}),
         "self.accuracy.compute()": lambda: fit(hooks={"training_step": computes}),
-        "reads the data": lambda: fit(hooks={"on_train_batch_start": lambda s, b, i: len(b)}),
+        "changes self.meter.total": lambda: fit(
+            hooks={"on_fit_start": start, "training_step": meters}
+        ),
+        "changes self._count": lambda: fit(
+            hooks={"on_fit_start": start, "on_after_backward": backward_counts}
+        ),
+        "is a PosixPath": lambda: fit(
+            hooks={"on_save_checkpoint": lambda self, saved: saved.update(place=folder)},
+            callbacks=Signal(2, None),  # Before any save.
+        ),
+        "too late to change": lambda: fit(hooks={"on_train_batch_end": reads_and_decays}),
+        "reads the data": lambda: fit(
+            hooks={"on_train_batch_start": lambda s, b, i: len(locals()["b"])}
+        ),
         "reads the outputs": lambda: fit(
-            hooks={"on_train_batch_end": lambda self, out, *_: float(out["loss"])}
+            hooks={"on_train_batch_end": lambda s, out, *_: float(locals()["out"]["loss"])}
         ),
         "log_dir's, came inside a step": lambda: fit(
             hooks={"on_train_batch_end": lambda self, *_: self.trainer.log_dir}

@@ -168,7 +168,8 @@ def own_loaders(kind):
     class Plain(kind):
         def get_train_dataloader(self):
             options = {"collate_fn": padded, "generator": torch.Generator().manual_seed(5)}
-            return torch.utils.data.DataLoader(self.train_dataset, 2, shuffle=True, **options)
+            whole = self.train_dataset[:28]  # So the loop never meets the sampler's end.
+            return torch.utils.data.DataLoader(whole, 2, shuffle=True, **options)
 
         def get_eval_dataloader(self, eval_dataset=None):
             return torch.utils.data.DataLoader(self.eval_dataset, 3, collate_fn=padded)
@@ -324,17 +325,41 @@ def test_a_finished_run_stays_so_unless_it_is_extended(ranks, tmp_path):
     np.testing.assert_allclose(ranks(3, go, "run", 7)[0].weights, serial.weights, atol=2e-5)
 
 
-def test_one_rank_may_ask_for_a_save_and_the_end(ranks, tmp_path):
+@pytest.mark.parametrize("hook", ["on_step_end", "on_step_begin", "on_substep_end"])
+def test_one_rank_may_ask_for_a_save_and_the_end(ranks, tmp_path, hook):
     def go():
         def ask(state, control):
-            if one.mesh.rank == 1 and state.global_step == 3:
+            if one.mesh.rank == 1 and state.global_step == (2 if hook == "on_step_end" else 1):
                 control.should_save = control.should_training_stop = True
 
-        one = trainer(tmp_path, given={"callbacks": [callback(on_step_end=ask)]})
+        one = trainer(tmp_path, given={"callbacks": [callback(**{hook: ask})]})
         return outcome(one).step
 
-    assert ranks(2, go) == [3, 3]
-    assert (tmp_path / "checkpoint-3" / "model.safetensors").exists()
+    assert ranks(2, go) == [2, 2]
+    assert (tmp_path / "checkpoint-2" / "model.safetensors").exists()
+
+
+def test_workers_that_persist_keep_the_order_of_a_weighted_sampler(ranks, tmp_path):
+    def weighted(kind):
+        sampler = torch.utils.data.WeightedRandomSampler(torch.arange(1.0, 30), 4)
+        return type("Weighted", (kind,), {"_get_train_sampler": lambda *_: sampler})
+
+    def go(stock):
+        options = {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}
+        options |= {"eval_strategy": "epoch", "max_steps": 3, "subclass": weighted}
+        return outcome(trainer(tmp_path / str(stock), stock=stock, **options))
+
+    assert_like(*ranks(1, go, False), *ranks(1, go, True))
+
+
+def test_a_stop_says_why(ranks, tmp_path):
+    def go():
+        with contextlib.redirect_stderr(io.StringIO()) as said:
+            outcome(trainer(tmp_path), stop=1)
+        return said.getvalue()
+
+    first, second = ranks(2, go)
+    assert "saved step 1 and stopped: SIGUSR1" in first and "stopped" not in second
 
 
 def test_a_killed_job_goes_on_from_its_last_save(ranks, tmp_path):

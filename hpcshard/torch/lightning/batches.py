@@ -1,69 +1,24 @@
-"""What Lightning's loops get in place of a DataLoader, and of other ranks' batches and losses."""
+"""What Lightning's loops get in place of other ranks' batches and losses."""
 
 import contextlib
-import copy
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
-from torch.utils.data import DataLoader
 
 from hpcshard.core.microbatch import Microbatch
-from hpcshard.torch.lightning.effects import replaced
+from hpcshard.torch.adapting import replaced
 from hpcshard.torch.seeding import seeded_for_loading
 
 Refuse = Callable[[str], NoReturn]
 
 _TRANSFER_STREAM = 1
 _READS = (
-    "a hook reads the {} of a batch that another rank computes. Do that in training_step, and "
-    "pass the results on with self.log, a metric or a list"
+    "a callback reads the {} of a batch that another rank computes. Take it as an argument of "
+    "on_train_batch_start or on_train_batch_end, and have those in place before fit"
 )
-
-
-class DealtLoader:
-    """A loader whose passes `deal` makes. Its length and public attributes are the original's."""
-
-    def __init__(self, original: Any, deal: Callable[[Any], Iterator[Any]]) -> None:
-        self.original, self._deal = original, deal
-
-    def __len__(self) -> int:
-        return len(self.original)
-
-    def __iter__(self) -> Iterator[Any]:
-        return self._deal(self.original)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name in ("original", "state_dict", "load_state_dict"):
-            raise AttributeError(name)
-        return getattr(self.original, name)
-
-
-def cut_short(loader: Any, batches: int) -> Any:
-    """A loader whose sampler is asked for no more than Lightning's would be.
-
-    A RandomSampler draws once more as it ends, which changes the next epoch's order.
-    """
-    if not isinstance(loader, DataLoader) or loader.batch_sampler is None:
-        return loader
-    ahead = loader.num_workers * (loader.prefetch_factor or 0)
-    short = copy.copy(loader)
-    vars(short)["batch_sampler"] = _First(loader.batch_sampler, batches + ahead)
-    return short
-
-
-class _First:
-    def __init__(self, order: Any, count: int) -> None:
-        self._order, self._count = order, count
-
-    def __len__(self) -> int:
-        return min(len(self._order), self._count)
-
-    def __iter__(self) -> Iterator[Any]:
-        return itertools.islice(self._order, self._count)
 
 
 class Transfer:

@@ -6,8 +6,9 @@ Every rank does it in the order of the batches. So logged values and metrics are
 import contextlib
 import functools
 import inspect
+import sys
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,12 +19,12 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 
-from hpcshard.comm.consensus import Group
 from hpcshard.core.errors import HpcshardError
 from hpcshard.core.values import fingerprint
+from hpcshard.torch.adapting import replaced
 
 _LOG = inspect.signature(LightningModule.log)
-_applied = functools.partial(apply_to_collection, allow_frozen=True)
+_BUILT_IN = vars(LightningModule()).keys() - {"training"}
 _MOST_COMPARED = 256  # Larger arrays and dicts are taken to be constants, such as a vocabulary.
 _FOLDS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "mean": torch.add,
@@ -40,30 +41,18 @@ class Effect(NamedTuple):
     arguments: tuple[Any, ...]
 
 
-@contextlib.contextmanager
-def replaced(owner: object, **values: Any) -> Iterator[None]:
-    """A block in which an object has other attributes."""
-    own = vars(owner)
-    before = {name: own[name] for name in values if name in own}
-    own.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            own.pop(name, None)
-        own.update(before)
-
-
 class Recorder:
     """Holds back the effects of one pass's steps: logs, metrics' updates and appends to lists."""
 
     def __init__(self, module: LightningModule) -> None:
         self._module, self._is_training = module, module.trainer.training
+        self._callbacks: list[Any] = module.trainer.callbacks  # type: ignore[attr-defined]
         self._effects: list[Effect] = []
         self._batch: Any = None
         self.totals: dict[str, dict[str, Any]] = {}
         """For each value that is logged by epoch, `log`'s arguments with the total so far."""
         self._logs_totals = False
+        self._extended: set[tuple[Any, ...]] = set()
         self._metrics = metrics_of(module)
         self._stand_ins = {name: self._stand_in(name) for name in self._metrics}
         self._note_log = torch.compiler.disable(self._logged)  # type: ignore[no-untyped-call]
@@ -71,16 +60,12 @@ class Recorder:
     @contextlib.contextmanager
     def recording(self, batch: Any, effects: list[Effect]) -> Iterator[None]:
         """A block whose effects go into `effects`, and do not happen."""
-        module, trainer = self._module, self._module.trainer
-        self._batch, self._effects = batch, effects
+        trainer = self._module.trainer
         before, was_stopping = self._attributes(), trainer.should_stop
-        with contextlib.ExitStack() as stack:
-            for owner in (module, *trainer.callbacks):  # type: ignore[attr-defined]
-                stack.enter_context(replaced(owner, log=self._note_log))
+        with self._noting_logs(batch, effects) as stack:
             for name, methods in self._stand_ins.items():
                 stack.enter_context(replaced(self._metrics[name], **methods))
             yield
-        self._batch = None
         if trainer.should_stop and not was_stopping:
             trainer.should_stop = False
             self._note("stop")
@@ -91,8 +76,33 @@ class Recorder:
                     self._note("extend", path, value[earlier_mark:])
                     del value[earlier_mark:]
             elif value is not earlier or mark != earlier_mark:
-                keys = "".join(f"[{key!r}]" for key in path[1:])
-                self._refuse(f"changes self.{path[0]}{keys}", "Append to a list, or use a metric")
+                name = ".".join(map(str, path))
+                self._refuse(f"changes {name}", "Append to a list, or use a metric")
+
+    @contextlib.contextmanager
+    def logging(self, batch: Any) -> Iterator[None]:
+        """A hook's block, whose logs count as those of `batch`."""
+        effects: list[Effect] = []
+        with self._noting_logs(batch, effects):
+            yield
+        self.replay(effects)
+
+    def module_marks(self) -> dict[tuple[Any, ...], Any]:
+        """What shows a change in the module's plain values, other than its lists."""
+        found = self._attributes().items()
+        return {
+            path: repr(value) if isinstance(value, int | float | str) else mark
+            for path, (value, mark) in found
+            if path[0] == "self" and not isinstance(value, list | deque)
+        }
+
+    def list_lengths(self, *, extended: bool) -> dict[str, int]:
+        """Of all lists, or of those that this pass's steps have appended to."""
+        return {
+            ".".join(map(str, path)): mark
+            for path, (value, mark) in self._attributes().items()
+            if type(value) is list and (path in self._extended or not extended)
+        }
 
     def resume(self, totals: dict[str, dict[str, Any]]) -> None:
         """Go on from an earlier launch's `totals`. Lightning takes them only inside a step."""
@@ -127,9 +137,11 @@ class Recorder:
             getattr(self._metrics[name], method)(*args, **kwargs)
 
     def extend(self, path: tuple[Any, ...], items: list[Any]) -> None:
-        holder = vars(self._module)
+        self._extended.add(path)
+        holder = self._owners()
         for key in path[:-1]:
             holder = holder.setdefault(key, {})
+            holder = holder if isinstance(holder, dict) else vars(holder)
         holder.setdefault(path[-1], []).extend(items)
 
     def stop(self) -> None:
@@ -138,8 +150,19 @@ class Recorder:
     def refuse(self, message: str) -> None:
         raise HpcshardError(message)
 
+    @contextlib.contextmanager
+    def _noting_logs(self, batch: Any, effects: list[Effect]) -> Iterator[contextlib.ExitStack]:
+        self._batch, self._effects = batch, effects
+        with contextlib.ExitStack() as stack:
+            for owner in (self._module, *self._callbacks):
+                stack.enter_context(replaced(owner, log=self._note_log))
+            yield stack
+        self._batch = None
+
     def _note(self, method: str, *arguments: Any) -> None:
-        copies = _applied(arguments, Tensor, lambda tensor: tensor.detach().clone())
+        copies = apply_to_collection(
+            arguments, Tensor, lambda tensor: tensor.detach().clone(), allow_frozen=True
+        )
         self._effects.append(Effect(method, copies))
 
     def _refuse(self, what: str, remedy: str) -> None:
@@ -163,7 +186,10 @@ class Recorder:
     def _log(self, call: dict[str, Any]) -> None:
         if isinstance(value := call["value"], dict) and "metric" in value:
             call = call | {"value": self._metrics[value["metric"]]}
-        self._module.log(**call)
+        # Lightning keeps an epoch's values by the hook that logs them, and several replay them.
+        hook = {"_current_fx_name": "training_step"} if self._is_training else {}
+        with replaced(self._module, **hook):
+            self._module.log(**call)
 
     def _name_of(self, metric: Metric) -> dict[str, str]:
         for name, known in self._metrics.items():
@@ -187,22 +213,46 @@ class Recorder:
         disable: Any = torch.compiler.disable
         return {method: functools.partial(disable(noted), method) for method in methods}
 
+    def _owners(self) -> dict[Any, Any]:
+        """The objects whose attributes a step is watched for changing, by their names in errors."""
+        data = getattr(self._module.trainer, "datamodule", None)
+        callbacks = {f"{type(one).__name__}#{n}": one for n, one in enumerate(self._callbacks)}
+        return {"self": self._module, "datamodule": data} | callbacks
+
     def _attributes(self) -> dict[tuple[Any, ...], tuple[Any, Any]]:
-        """The module's own plain values by their keys, each with what shows a change in place."""
-        own = {name: value for name, value in vars(self._module).items() if name[0] != "_"}
+        """Their plain values by their keys, each with what shows a change in place."""
+        own = {name: value for name, value in vars(self._module).items() if name not in _BUILT_IN}
         if not self._is_training:
             own |= dict(self._module.named_buffers(recurse=False))
-        return dict(_leaves((), own))
+        return dict(_leaves((), self._owners() | {"self": own}, set()))
 
 
-def _leaves(path: tuple[Any, ...], values: Mapping[Any, Any]) -> Iterator[tuple[Any, Any]]:
+def _leaves(
+    path: tuple[Any, ...], values: Mapping[Any, Any], seen: set[int]
+) -> Iterator[tuple[Any, Any]]:
     for key, value in values.items():
-        if isinstance(value, dict) and len(value) <= _MOST_COMPARED:
-            yield from _leaves((*path, key), value)
+        inner = vars(value) if _is_scripts(type(value)) else value  # type: ignore[arg-type]
+        if isinstance(inner, dict) and len(inner) <= _MOST_COMPARED:
+            if id(inner) not in seen:
+                seen.add(id(inner))
+                yield from _leaves((*path, key), inner, seen)
         elif isinstance(value, Tensor | np.ndarray) and np.prod(value.shape) <= _MOST_COMPARED:
-            yield (*path, key), (value, fingerprint(str(key), value))
+            is_objects = isinstance(value, np.ndarray) and value.dtype.kind not in "biufc"
+            yield (*path, key), (value, repr(value) if is_objects else fingerprint("", value))
+        elif isinstance(value, deque):  # A full one keeps its length.
+            yield (*path, key), (value, (len(value), id(value[-1]) if value else None))
         else:
             yield (*path, key), (value, len(value) if isinstance(value, list | dict | set) else -1)
+
+
+@functools.cache
+def _is_scripts(kind: type) -> bool:
+    """Whether it is a plain class of the script's. Libraries' objects and layers keep caches."""
+    file = str(getattr(sys.modules.get(kind.__module__), "__file__", ""))
+    package = kind.__module__.partition(".")[0]
+    is_library = package in (*sys.stdlib_module_names, "hpcshard") or "-packages" in file
+    is_plain = not issubclass(kind, torch.nn.Module | Tensor | dict | list) and kind.__dictoffset__
+    return bool(is_plain) and not is_library
 
 
 def _reduction_of(call: Mapping[str, Any]) -> str | None:
@@ -219,20 +269,3 @@ def _logged_dtype() -> torch.dtype:
 def metrics_of(module: LightningModule) -> dict[str, Any]:
     kinds = Metric | MetricCollection
     return {name: one for name, one in module.named_modules() if isinstance(one, kinds)}
-
-
-@dataclass
-class _FromGpu:
-    tensor: Tensor
-
-
-def shared(world: Group, own: dict[int, Any], device: torch.device) -> dict[int, Any]:
-    """All ranks' values by their batches' positions, in that order. Collective."""
-    if world.size == 1:
-        return own
-    if device.type == "cuda":  # Or they would arrive on the GPU with the sender's number.
-        own = _applied(own, Tensor, lambda t: _FromGpu(t.cpu()) if t.is_cuda else t)
-    everyone = {at: value for part in world.allgather(own) for at, value in part.items()}
-    if device.type == "cuda":
-        everyone = _applied(everyone, _FromGpu, lambda sent: sent.tensor.to(device))
-    return dict(sorted(everyone.items()))

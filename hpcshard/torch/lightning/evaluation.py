@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import BasePredictionWriter
+from lightning.pytorch.callbacks import BasePredictionWriter, ThroughputMonitor
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
 from hpcshard.comm.mesh import Mesh, comms_of
 from hpcshard.core.errors import HpcshardError
 from hpcshard.core.microbatch import Microbatch
-from hpcshard.torch.dealing import ELSEWHERE, dealt_batches
+from hpcshard.torch.dealing import ELSEWHERE, dealt_batches, gathered
 from hpcshard.torch.lightning.batches import Transfer
-from hpcshard.torch.lightning.effects import Effect, Recorder, shared
+from hpcshard.torch.lightning.effects import Effect, Recorder
 from hpcshard.torch.lightning.options import own_hooks
 from hpcshard.torch.seeding import seeded
 
@@ -31,15 +31,17 @@ class Evaluation:
         self._position: int | None = None
         """The one that was fetched and has yet to be computed."""
         self._own: Microbatch | None = None
-        self._results: dict[int, tuple[list[Effect], Any]] = {}
+        self._results: list[tuple[list[Effect], Any]] = []
 
     def batches(self, loader: Any, number: int, seed: int) -> Iterator[Any]:
         """One pass. `number` counts those before it."""
-        dealt = dealt_batches(loader, self._mesh, accumulation=None, first_step=number, seed=seed)
+        dealt = dealt_batches(
+            loader, self._mesh, accumulation=None, first_step=number, seed=seed, asked=len(loader)
+        )
         self._recorder = Recorder(self._trainer.lightning_module)
         while round := list(itertools.islice(dealt, self._mesh.size)):
             own = next((pair for pair in round if pair[1] is not ELSEWHERE), (None, ELSEWHERE))
-            self._results = {}
+            self._results, self._count = [], len(round)
             for microbatch, _ in round:
                 if self._position is not None:
                     raise HpcshardError(
@@ -65,8 +67,9 @@ class Evaluation:
                 with seeded(self._own), self._recorder.recording(batch, effects):
                     own[self._own.number] = effects, compute(batch, *indices)
             self._comms.check_same_collective("the end of a round of evaluation")
-            self._results = shared(self._comms.world, own, self._trainer.strategy.root_device)
-        effects, output = self._results[position]
+            device = self._trainer.strategy.root_device
+            self._results = gathered(self._comms.world, own, self._count, device)
+        effects, output = self._results[position % self._mesh.size]
         self._recorder.replay(effects)
         return output
 
@@ -78,6 +81,7 @@ class Evaluation:
 def needs_every_batch(trainer: Trainer) -> list[str]:
     """The hooks that may read the batches of the evaluation which is being set up."""
     stage = "predict" if trainer.predicting else "test" if trainer.testing else "validation"
-    callbacks = trainer.callbacks if trainer.predicting else ()  # type: ignore[attr-defined]
-    writers = [type(one).__name__ for one in callbacks if isinstance(one, BasePredictionWriter)]
-    return writers + own_hooks(trainer, f"on_{stage}_batch_start", f"on_{stage}_batch_end")
+    kinds = (ThroughputMonitor, BasePredictionWriter) if trainer.predicting else ThroughputMonitor
+    callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    readers = [type(one).__name__ for one in callbacks if isinstance(one, kinds)]
+    return readers + own_hooks(trainer, f"on_{stage}_batch_start", f"on_{stage}_batch_end")

@@ -11,18 +11,19 @@ from typing import Any
 
 import torch
 from lightning.pytorch.callbacks import Callback, Checkpoint, ModelCheckpoint, Timer
-from lightning.pytorch.utilities import rank_zero_info
 
 from hpcshard.checkpoint.api import load
-from hpcshard.core.errors import HpcshardError
+from hpcshard.core.errors import HpcshardError, PlannedExit
+from hpcshard.core.values import fingerprint
 from hpcshard.sharding.engine import engine_of
 from hpcshard.sharding.state import Stateful
-from hpcshard.torch.dealing import dealt_batches
+from hpcshard.torch.adapting import announce_stop, dump_generators, replaced, restore_generators
+from hpcshard.torch.dealing import DealtLoader, dealt_batches
 from hpcshard.torch.lightning import options, state
-from hpcshard.torch.lightning.batches import DealtLoader, cut_short
-from hpcshard.torch.lightning.effects import Recorder, replaced
+from hpcshard.torch.lightning.effects import Recorder
 from hpcshard.torch.lightning.training import Training
 from hpcshard.torch.optimizer import TorchOptimizer
+from hpcshard.training.logger import announce
 from hpcshard.training.run import Run, save_after_step
 
 _RUNS_OWN = {"step", "loss", "grad_norm", "lr", "skipped", "loss_scale", "ranks", "seconds", "time"}
@@ -51,23 +52,28 @@ class Fit(Callback):
         self._loaded: dict[str, Any] | None = None
         """A checkpoint's state, until the loops have reached its place."""
         self._loader: Any = None
-        self._totals: dict[str, Any] = {}
+        self._recorder: Recorder | None = None
         self._logged: dict[str, float] = {}
+        self._announces = False
+        """Whether to say what the run does not, since Lightning shows the progress."""
 
     def open(self, dir: Path, run_options: Mapping[str, Any]) -> None:
         trainer, engine, resources = self._trainer, self._engine, self._resources
+        self.training.open(resources)
         resources.enter_context(replaced(trainer, callbacks=[self, *trainer.callbacks]))
         for callback in trainer.callbacks:
             if isinstance(callback, Checkpoint | Timer):  # Their decisions are collective.
                 hook = self._between_steps(callback.on_train_batch_end)
                 resources.enter_context(replaced(callback, on_train_batch_end=hook))
         engine.restore(replace(engine.counters, step=trainer.global_step))  # That of a ckpt_path.
+        # Not run.track, which keeps every rank's state: a Timer's would tie a resume to the ranks.
         engine.stateful["lightning"] = Stateful(self._dump, self._note_loaded)
         resources.callback(engine.stateful.pop, "lightning")
         self._dir, has_bar = dir, trainer.progress_bar_callback is not None
         self._saves_epochs = not run_options.keys() & {"save_every", "save_minutes"}
-        run = Run(dir, self._opt, **{"progress": not has_bar, **run_options})
-        self._run = resources.enter_context(run)
+        run_options = {"progress": not has_bar, **run_options}
+        self._announces = has_bar and not run_options["progress"] and trainer.is_global_zero
+        self._run = resources.enter_context(Run(dir, self._opt, **run_options))
         if (count := trainer.accumulate_grad_batches) < (ranks := self._opt.mesh.size):
             engine.comms.world.warn(
                 f"accumulate_grad_batches={count} is a step's microbatches over all ranks, so "
@@ -76,14 +82,16 @@ class Fit(Callback):
         if self._loaded:
             resources.enter_context(replaced(trainer, num_sanity_val_steps=0))
             self._restore(self._loaded)
-            if has_bar:
-                rank_zero_info(f"hpcshard: resuming {dir} at step {trainer.global_step}")
+            if self._announces:
+                announce(f"resuming {dir} at step {trainer.global_step}")
         elif engine.steps_taken != trainer.global_step:
             raise HpcshardError(f"{dir} is not the run of a Lightning script. Use another folder")
 
     def close(self, error: BaseException | None) -> None:
         if error is None and self._step is not None:
             self._log()
+        if isinstance(error, PlannedExit) and self._announces:
+            announce_stop(self._dir)
         kind, trace = (None, None) if error is None else (type(error), error.__traceback__)
         self._resources.__exit__(kind, error, trace)
         self._steps, self._step = iter(()), None
@@ -106,26 +114,29 @@ class Fit(Callback):
         if start % accumulation:
             raise options.refusal("a ckpt_path that was saved inside a step", "Use another")
         if loaded:
-            state.restore_generators(loaded["epoch"]["generators"], loader)
+            restore_generators(loaded["epoch"]["generators"], loader)
             recorder.resume(loaded["totals"])
-        self._totals, self._cut = recorder.totals, None
+            self._warn_of_lost_lists(loaded["lists"], recorder.list_lengths(extended=False))
+        self._recorder, self._cut = recorder, None
         self._epoch = {
             "shape": shape,
-            "generators": state.dump_generators(loader),
+            "generators": dump_generators(loader),
             "progress": trainer.fit_loop.epoch_progress.state_dict(),
         }
         if trainer.reload_dataloaders_every_n_epochs and trainer.current_epoch:
             iter(loader)  # Lightning starts a new loader twice, and each start draws.
         dealt = dealt_batches(
-            cut_short(loader, count),
+            loader,
             self._opt.mesh,
             accumulation=accumulation,
             first_step=trainer.global_step - start // accumulation,
             seed=self.seed,
             start=start,
+            asked=count,
+            load_all=bool(self.training.hooks.batch_readers),
         )
         if loaded:
-            state.restore_generators(loaded["progress"]["generators"], loader)
+            restore_generators(loaded["progress"]["generators"], loader)
         yield from self.training.batches(dealt, start, recorder, self._begin_step)
 
     def on_train_epoch_start(self, trainer: Any, _: Any) -> None:
@@ -159,6 +170,9 @@ class Fit(Callback):
             return
         if self._step is not None:
             self._log()
+        if self._step == 0:  # Or the first save would fail, which may be hours away.
+            with self._engine.comms.world.failing_together():
+                fingerprint("the state of Lightning", self._dump())
         self._step = next(self._steps, None)
         if self._step is None:
             estimate = self._trainer.estimated_stepping_batches
@@ -178,11 +192,20 @@ class Fit(Callback):
             "trainer": state.dump_trainer(self._trainer),
             "progress": self._cut or state.dump_progress(self._trainer, self._loader),
             "epoch": self._epoch,
-            "totals": self._totals,
+            "totals": self._recorder.totals if self._recorder else {},
+            "lists": self._recorder.list_lengths(extended=True) if self._recorder else {},
             "seed": self.seed,
             "evaluations": self.evaluations,
             "logged": self._logged,
         }
+
+    def _warn_of_lost_lists(self, saved: dict[str, int], now: dict[str, int]) -> None:
+        for name, length in saved.items():
+            if now.get(name, 0) < length:
+                self._engine.comms.world.warn(
+                    f"{name} had {length} items when the run was saved, but has lost them, so what "
+                    "is computed from it will differ. Save it in on_save_checkpoint"
+                )
 
     def _note_loaded(self, saved: dict[str, Any]) -> None:
         self._loaded = saved

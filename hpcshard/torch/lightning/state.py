@@ -3,15 +3,13 @@
 Lightning's own restart skips hooks and schedulers' steps, so a resume does not use it.
 """
 
-import random
 from typing import Any
 
-import numpy as np
-import torch
 from lightning.pytorch.callbacks import ModelCheckpoint, Timer
 from torch.optim.lr_scheduler import LRScheduler
 from torchmetrics import Metric
 
+from hpcshard.torch.adapting import dump_generators, restore_generators
 from hpcshard.torch.lightning.effects import metrics_of
 
 
@@ -76,37 +74,6 @@ def restore_progress(trainer: Any, saved: dict[str, Any], loader: Any) -> None:
     for name, metric in metrics_of(trainer.lightning_module).items():
         for key, value in saved["metrics"].get(name, {}).items():
             setattr(metric, key, value)
-
-
-def dump_generators(loader: Any = None) -> dict[str, Any]:
-    return {
-        "python": random.getstate(),
-        "numpy": np.random.get_state(),
-        "torch": torch.get_rng_state(),
-        "gpu": torch.cuda.get_rng_state() if _uses_gpu() else None,
-        "loader": [generator.get_state() for generator in _generators_of(loader)],
-    }
-
-
-def restore_generators(saved: dict[str, Any], loader: Any = None) -> None:
-    random.setstate(saved["python"])
-    np.random.set_state(saved["numpy"])
-    torch.set_rng_state(saved["torch"])
-    if saved["gpu"] is not None and _uses_gpu():
-        torch.cuda.set_rng_state(saved["gpu"])
-    for generator, state in zip(_generators_of(loader), saved["loader"], strict=False):
-        generator.set_state(state)
-
-
-def _generators_of(loader: Any) -> list[torch.Generator]:
-    batch_sampler = getattr(loader, "batch_sampler", None)
-    samplers = (getattr(holder, "sampler", None) for holder in (loader, batch_sampler))
-    found = (getattr(holder, "generator", None) for holder in (loader, batch_sampler, *samplers))
-    return list(dict.fromkeys(one for one in found if isinstance(one, torch.Generator)))
-
-
-def _uses_gpu() -> bool:
-    return bool(torch.cuda.is_initialized())  # type: ignore[no-untyped-call]
 
 
 def _other_schedulers(trainer: Any) -> list[Any]:

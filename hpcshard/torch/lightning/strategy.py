@@ -25,9 +25,10 @@ from torch.optim import Optimizer
 from hpcshard.checkpoint.files import path_of
 from hpcshard.comm.mesh import Mesh, comms_of
 from hpcshard.core.records import STOPPED_EARLY
-from hpcshard.torch.lightning import options, state
-from hpcshard.torch.lightning.batches import DealtLoader
-from hpcshard.torch.lightning.effects import metrics_of, replaced
+from hpcshard.torch.adapting import dump_generators, replaced, restore_generators
+from hpcshard.torch.dealing import DealtLoader
+from hpcshard.torch.lightning import options
+from hpcshard.torch.lightning.effects import metrics_of
 from hpcshard.torch.lightning.evaluation import Evaluation, needs_every_batch
 from hpcshard.torch.lightning.fit import Fit
 from hpcshard.torch.optimizer import shard
@@ -124,7 +125,7 @@ class Strategy(SingleDeviceStrategy):
         savers = (one for one in trainer.checkpoint_callbacks if isinstance(one, ModelCheckpoint))
         self._unplaced += [saver for saver in savers if saver.dirpath is None]
         # Hooks run on every rank, and must draw alike.
-        state.restore_generators(self.broadcast(state.dump_generators()))
+        restore_generators(self.broadcast(dump_generators()))
 
     def setup(self, trainer: Trainer) -> None:
         super().setup(trainer)

@@ -2,17 +2,15 @@
 
 import copy
 import json
-import random
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_callback import ExportableState
 
 from hpcshard.comm.mesh import comms_of
 from hpcshard.core.errors import HpcshardError
+from hpcshard.torch.adapting import dump_generators, restore_generators
 
 _STATE = (
     *("epoch", "global_step", "num_input_tokens_seen", "total_flos", "log_history"),
@@ -115,24 +113,13 @@ class Progress(TrainerCallback):
             first = self._first_args.get(name, {})
             changed = {k: v for k, v in state["args"].items() if repr(v) != repr(first.get(k))}
             callbacks[name] = changed | state["attributes"]
-        version, words, gauss = random.getstate()
-        return {
-            "callbacks": callbacks,
-            "python": (version, np.array(words), gauss),
-            "numpy": np.random.get_state(),
-            "torch": {name: one.get_state() for name, one in self._generators().items()},
-        }
+        return {"callbacks": callbacks, "generators": dump_generators(self._loader)}
 
     def _restore(self, snapshot: dict[str, Any]) -> None:
         for name, callback in self._callbacks().items():
             for attribute, value in snapshot["callbacks"].get(name, {}).items():
                 setattr(callback, attribute, copy.deepcopy(value))
-        version, words, gauss = snapshot["python"]
-        random.setstate((version, tuple(words.tolist()), gauss))
-        np.random.set_state(snapshot["numpy"])
-        for name, generator in self._generators().items():
-            if name in snapshot["torch"]:
-                generator.set_state(snapshot["torch"][name])
+        restore_generators(snapshot["generators"], self._loader)
 
     def _callbacks(self) -> dict[str, Any]:
         """The stateful ones, by their class and their number among those of that class."""
@@ -141,15 +128,6 @@ class Progress(TrainerCallback):
             if isinstance(callback, ExportableState):
                 found.setdefault(type(callback).__name__, []).append(callback)
         return {f"{kind} {n}": one for kind, some in found.items() for n, one in enumerate(some)}
-
-    def _generators(self) -> dict[str, torch.Generator]:
-        """Torch's on the CPU, and those from which the loader may draw its order."""
-        batching = getattr(self._loader, "batch_sampler", None)
-        owners = {"loader": self._loader, "batch_sampler": batching}
-        owners["sampler"] = getattr(batching, "sampler", getattr(self._loader, "sampler", None))
-        found = {name: getattr(owner, "generator", None) for name, owner in owners.items()}
-        own = {name: one for name, one in found.items() if isinstance(one, torch.Generator)}
-        return {"global": torch.default_generator} | own
 
 
 def _state_of(callback: Any) -> dict[str, Any]:

@@ -4,7 +4,6 @@ Every rank runs the stock loops over all batches, and computes only its own. So 
 and logs see the serial script's sequence on any number of ranks.
 """
 
-import collections
 import contextlib
 import functools
 import itertools
@@ -22,25 +21,15 @@ from hpcshard.comm.mesh import comms_of
 from hpcshard.core.errors import HpcshardError, PlannedExit
 from hpcshard.core.microbatch import Microbatch
 from hpcshard.sharding.engine import engine_of
-from hpcshard.torch.dealing import ELSEWHERE, dealt_batches
+from hpcshard.torch.adapting import announce_stop, replaced
+from hpcshard.torch.dealing import ELSEWHERE, DealtLoader, dealt_batches, gathered
 from hpcshard.torch.optimizer import shard
 from hpcshard.torch.seeding import seeded
-from hpcshard.torch.trainer_accelerate import ShardedAccelerator, hide_job_size, mesh_for
-from hpcshard.torch.trainer_batches import (
-    LoaderProxy,
-    dealt_evaluation,
-    gathered,
-    plain_loader,
-    replaced,
-    share_weights,
-)
-from hpcshard.torch.trainer_progress import Progress
+from hpcshard.torch.transformers.accelerator import ShardedAccelerator, mesh_for
+from hpcshard.torch.transformers.evaluation import dealt_evaluation, plain_loader, share_weights
+from hpcshard.torch.transformers.progress import Progress
 from hpcshard.training.logger import announce
 from hpcshard.training.run import Run, save_after_step
-
-__all__ = ["Trainer"]
-
-hide_job_size()  # On import, since a script makes its TrainingArguments before its Trainer.
 
 _REFUSED = {
     "deepspeed": "hpcshard shards the optimizer itself",
@@ -51,10 +40,8 @@ _REFUSED = {
     "save_on_each_node": "all nodes share output_dir",
     "enable_jit_checkpoint": "a stop signal saves without it",
 }
-_FLAGS = (
-    *("should_training_stop", "should_epoch_stop"),
-    *("should_save", "should_evaluate", "should_log"),
-)
+_STOPS = ("should_training_stop", "should_epoch_stop")
+_FLAGS = (*_STOPS, "should_save", "should_evaluate", "should_log")
 
 
 class Trainer(transformers.Trainer):
@@ -93,6 +80,8 @@ class Trainer(transformers.Trainer):
             _check_options(args, type(self))
         self._run: Run | None = None
         self._has_trained = False
+        self._held: set[str] = set()
+        """The stops that callbacks have asked for inside this step."""
         super().__init__(model, args, *others, **options)
 
     def create_accelerator_and_postprocess(self) -> None:
@@ -123,10 +112,13 @@ class Trainer(transformers.Trainer):
         with contextlib.ExitStack() as self._training:
             # Around the outermost methods, since a subclass's need not call ours.
             step = functools.partial(self._run_microbatch, self.training_step)
-            self._training.enter_context(replaced(self, training_step=step))
-            for name in ("floating_point_ops", "_track_num_input_tokens"):
-                counter = functools.partial(_if_own, getattr(self, name))
-                self._training.enter_context(replaced(self, **{name: counter}))
+            flos = functools.partial(_if_own, self.floating_point_ops)
+            self._training.enter_context(
+                replaced(self, training_step=step, floating_point_ops=flos)
+            )
+            handler = self.callback_handler
+            hold = functools.partial(self._hold_stops, handler.on_substep_end)
+            self._training.enter_context(replaced(handler, on_substep_end=hold))
             return super().train(None, None, *others, **options)
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
@@ -173,17 +165,20 @@ class Trainer(transformers.Trainer):
         return progress.epoch, progress.position
 
     def _prepare_for_training(self, *_: Any) -> tuple[Any, Any]:
-        return self.model_wrapped, LoaderProxy(self._loader, self._deal_epoch)
+        return self.model_wrapped, DealtLoader(self._loader, self._deal_epoch)
 
-    def _deal_epoch(self) -> Iterator[tuple[Microbatch, Any]]:
+    def _deal_epoch(self, loader: Any) -> Iterator[tuple[Microbatch, Any]]:
         start, accumulation = self._progress.position, self.args.gradient_accumulation_steps
+        plain = plain_loader(loader)
         return dealt_batches(
-            plain_loader(self._loader),
+            plain,
             self.mesh,
             accumulation=accumulation,
             first_step=self.state.global_step - math.ceil(start / accumulation),
             seed=self.args.seed,
             start=start,
+            # Accelerate's wrapper reads a batch ahead, and so to the end.
+            asked=len(loader) if plain is loader and has_length(loader) else None,
         )
 
     def _run_epoch(self, **options: Any) -> None:
@@ -204,9 +199,6 @@ class Trainer(transformers.Trainer):
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         return dataloader  # It starts at the run's position.
 
-    def _load_rng_state(self, checkpoint: str | None) -> None:
-        """`get_batch_samples` has done it, before the run could save."""
-
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
     ) -> tuple[list[Any], Tensor | None]:
@@ -216,11 +208,12 @@ class Trainer(transformers.Trainer):
         dealt = list(itertools.islice(epoch_iterator, num_batches))
         stock = super().get_batch_samples
 
-        def labels_in(_: Microbatch, batch: Any) -> float | None:
+        def labels_in(batch: Any) -> float | None:
             count = stock(iter([batch]), 1, device)[1]
             return None if count is None else float(count)
 
-        counts = gathered(labels_in, dealt, self._world)
+        own = {one.number: labels_in(batch) for one, batch in dealt if batch is not ELSEWHERE}
+        counts = gathered(self._world, own, len(dealt), device)
         self._progress.catch_up()
         if not dealt:
             self._is_exhausted = True
@@ -239,7 +232,8 @@ class Trainer(transformers.Trainer):
             try:
                 next(self._steps, None)
             except PlannedExit:
-                self._say(f"saved step {self.state.global_step} and stopped")
+                if self.mesh.rank == 0:
+                    announce_stop(self.args.output_dir)
                 raise
 
     def _run_microbatch(
@@ -256,6 +250,16 @@ class Trainer(transformers.Trainer):
             self.optimizer.train()
         return torch.zeros_like(self._tr_loss)
 
+    def _track_num_input_tokens(self, batch: Any) -> None:
+        _if_own(super()._track_num_input_tokens, batch)
+
+    def _hold_stops(self, on_substep_end: Callable[..., Any], *others: Any) -> Any:
+        """Until the step's end, since other ranks wait for this one's microbatches."""
+        control = on_substep_end(*others)
+        self._held |= {name for name in _STOPS if getattr(control, name)}
+        control.should_training_stop = control.should_epoch_stop = False
+        return control
+
     def _check_microbatches(self, made: range) -> None:
         if (count := self.current_gradient_accumulation_steps) not in made:
             raise HpcshardError(
@@ -268,11 +272,12 @@ class Trainer(transformers.Trainer):
         assert self._run is not None
         self.accelerator.note_step(self.optimizer)
         state, (flos, tokens) = self.state, self._counted
-        own = self._losses, self.current_flos - flos, state.num_input_tokens_seen - tokens
-        losses, all_flos, all_tokens = zip(*self._world.allgather(own), strict=True)
+        own = self.current_flos - flos, state.num_input_tokens_seen - tokens
+        all_flos, all_tokens = zip(*self._world.allgather(own), strict=True)
         self.current_flos = flos + math.fsum(all_flos)
         state.num_input_tokens_seen = tokens + sum(all_tokens)
-        ordered = [loss for _, loss in sorted(collections.ChainMap(*losses).items())]
+        count = self.current_gradient_accumulation_steps
+        ordered = gathered(self._world, self._losses, count, self.args.device)
         for loss in ordered:
             if self.args.logging_nan_inf_filter and not math.isfinite(loss):
                 loss = self._tr_loss / (1 + state.global_step - self._globalstep_last_logged)
@@ -293,7 +298,8 @@ class Trainer(transformers.Trainer):
 
     def _agree_on_control(self) -> None:
         """A callback may set a flag on one rank only, or by its own clock."""
-        rows = self._world.allgather([getattr(self.control, name) for name in _FLAGS])
+        held, self._held = self._held, set()
+        rows = self._world.allgather([getattr(self.control, n) or n in held for n in _FLAGS])
         for name, *values in zip(_FLAGS, *rows, strict=True):
             setattr(self.control, name, any(values))
 
@@ -336,10 +342,9 @@ class Trainer(transformers.Trainer):
             share_weights(self.model, self._world)
         if prediction_loss_only is None:
             prediction_loss_only = self.args.prediction_loss_only
-        with dealt_evaluation(self, dataloader, prediction_loss_only, ignore_keys) as dealt:
-            output = super().evaluation_loop(
-                dealt, description, prediction_loss_only, ignore_keys, metric_key_prefix
-            )
+        options = prediction_loss_only, ignore_keys, metric_key_prefix
+        with dealt_evaluation(self, dataloader, *options) as dealt:
+            output = super().evaluation_loop(dealt, description, *options)
         return output._replace(metrics=self._world.broadcast(output.metrics))
 
     def _say(self, text: str) -> None:
