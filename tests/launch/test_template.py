@@ -32,7 +32,7 @@ def test_the_users_words_stay_text(name, capsys, tmp_path):
     (tmp_path / "hpcshard").chmod(0o755)
     path = f"{tmp_path}:{os.defpath}"
     env = {"PATH": path, "PBS_O_PATH": path, "SGE_O_PATH": path, "PBS_O_WORKDIR": str(tmp_path)}
-    env |= {"SLURM_NTASKS": "1", "SLURM_GPUS_ON_NODE": "1"}
+    env["SLURM_NTASKS"] = "1"
     subprocess.run(["bash"], input=script.encode(), cwd=tmp_path, env=env, check=True, timeout=60)
     words = os.fsdecode((tmp_path / "words").read_bytes()).split("\0")[:-1]
     assert words[0] == "launch" and words[-len(WORDS) :] == WORDS

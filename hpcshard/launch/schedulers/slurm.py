@@ -3,18 +3,17 @@
 import math
 import os
 import re
-import subprocess
 import time
 from dataclasses import dataclass
 
 from hpcshard.core.errors import HpcshardError
 from hpcshard.launch.placement import Host
 from hpcshard.launch.rank import FIRST_HOSTS_GPUS
-from hpcshard.launch.schedulers.base import JobState, Scheduler, SchedulerError, say
+from hpcshard.launch.schedulers import base
+from hpcshard.launch.schedulers.base import JobState, Scheduler, SchedulerError, number_in, say
 
 _RETRY_SECONDS = (1, 2, 4, 8, 15, 30, *[60] * 9)  # A controller may be away for minutes.
 _REQUEUE_RETRIES = 3
-_PATIENCE_SECONDS = 60
 # The allocation's first shape, which srun would hold against a step of another.
 _STALE = re.compile(
     r"SLURM_(NTASKS(_PER_(NODE|GPU|TRES))?|NPROCS|CPUS_PER_(GPU|TASK)|DISTRIBUTION|HOSTFILE)"
@@ -47,15 +46,15 @@ class Slurm(Scheduler):
     def __init__(self) -> None:
         self.job_id = os.environ.get("SLURM_JOB_ID", "")
         self.has_allocation = bool(self.job_id) and "SLURM_JOB_NODELIST" in os.environ
-        self.restarts = _number_in("SLURM_RESTART_COUNT") or 0
-        end_time = _number_in("SLURM_JOB_END_TIME")
+        self.restarts = number_in("SLURM_RESTART_COUNT") or 0
+        end_time = number_in("SLURM_JOB_END_TIME")
         self.end_time = math.inf if end_time is None else end_time
         self.is_rank_per_gpu = self.lacks_cpus = False
         self.step_gpus: dict[str, int] = {}
         """By host, those that a step must ask for. Empty if it can repeat the job's request."""
 
     def connect(self, ranks_per_node: int | None) -> None:
-        if (tasks := _number_in("SLURM_STEP_NUM_TASKS") or 0) > 1:
+        if (tasks := number_in("SLURM_STEP_NUM_TASKS") or 0) > 1:
             raise HpcshardError(
                 f"srun started {tasks} copies of `hpcshard launch`. Run it once, without srun: "
                 "it calls srun itself"
@@ -169,11 +168,6 @@ class Slurm(Scheduler):
         return describe(self.job_id)
 
 
-def _number_in(variable: str) -> int | None:
-    text = os.environ.get(variable, "")
-    return int(text) if text.isdecimal() else None
-
-
 def _has_gpus_per_task() -> bool:
     return "SLURM_GPUS_PER_TASK" in os.environ or "gpu" in os.getenv("SLURM_TRES_PER_TASK", "")
 
@@ -196,7 +190,7 @@ def _cpus_per_rank(hosts: list[Host]) -> int:
     if short := _short_of_cpus(hosts):
         raise HpcshardError(f"{short}. Ask sbatch for more, with --cpus-per-task or --exclusive")
     shares = [count // host.slots for host, count in _with_cpus(hosts) if host.slots]
-    if (asked := _number_in("SLURM_CPUS_PER_TASK")) is not None:
+    if (asked := number_in("SLURM_CPUS_PER_TASK")) is not None:
         shares.append(asked)
     return min(shares, default=1)
 
@@ -205,22 +199,7 @@ def ask(*command: str) -> str:
     """What the command prints, with times as seconds since the epoch."""
     # Users' defaults, such as SQUEUE_PARTITION, would hide rows.
     env = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SINFO_"))}
-    try:
-        done = subprocess.run(
-            command,
-            env=env | {"SLURM_TIME_FORMAT": "%s"},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_PATIENCE_SECONDS,
-            start_new_session=True,
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise SchedulerError(f"{command[0]} failed: {error}") from None
-    if done.returncode:
-        raise SchedulerError(f"{command[0]} failed: {(done.stderr or done.stdout).strip()}")
-    return done.stdout or done.stderr
+    return base.ask(*command, env=env | {"SLURM_TIME_FORMAT": "%s"})
 
 
 def describe(job: str, *options: str) -> JobInfo:
