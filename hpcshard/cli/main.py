@@ -1,7 +1,9 @@
 """The hpcshard command. Each subcommand is a module with `configure(parser)` and `run(args)`."""
 
 import argparse
+import codecs
 import importlib
+import io
 import os
 import signal
 import sys
@@ -29,6 +31,7 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    _print_any_text()
     words = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(
         prog="hpcshard",
@@ -57,3 +60,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
+
+
+def _print_any_text() -> None:
+    """In any locale: a path keeps its bytes, and a character that the locale lacks is escaped."""
+
+    def escaped(error: UnicodeError) -> tuple[str | bytes, int]:
+        try:
+            return codecs.lookup_error("surrogateescape")(error)
+        except UnicodeError:
+            return codecs.backslashreplace_errors(error)
+
+    codecs.register_error("hpcshard", escaped)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="hpcshard")

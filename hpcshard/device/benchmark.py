@@ -100,7 +100,7 @@ def host_memory(root: Path = Path("/")) -> int:
 
 def _limit_files(root: Path) -> Iterator[Path]:
     with contextlib.suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
+        for line in os.fsdecode((root / "proc/self/cgroup").read_bytes()).splitlines():
             _, controllers, group = line.split(":", 2)
             if controllers in ("", "memory"):  # Versions 2 and 1.
                 name = "memory.limit_in_bytes" if controllers else "memory.max"

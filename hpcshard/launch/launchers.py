@@ -225,7 +225,7 @@ def _mentions(words: Iterable[str], pattern: str, variable: str = "") -> bool:
 
 
 def _write(listing: Path, lines: Iterable[str]) -> None:
-    listing.write_text("".join(f"{line}\n" for line in lines))
+    listing.write_text("".join(f"{line}\n" for line in lines), "utf-8", "surrogateescape")
 
 
 def plugins_for(banner: str) -> tuple[str, ...]:

@@ -243,9 +243,8 @@ def _reaches_terminal(descriptor: int) -> bool:
     launcher, pid = None, os.getppid()
     with contextlib.suppress(OSError):
         while pid > 1:
-            name, _, fields = (
-                Path(f"/proc/{pid}/stat").read_text().partition("(")[2].rpartition(")")
-            )
+            stat = Path(f"/proc/{pid}/stat").read_text(errors="replace")
+            name, _, fields = stat.partition("(")[2].rpartition(")")
             if name.startswith(_LAUNCHERS):
                 launcher = pid
             pid = int(fields.split()[1])
