@@ -4,13 +4,14 @@ Slurm 24.11 comes from `tests/sites/fetch-slurm-24 .venv/slurm-24`. The installe
 """
 
 import os
+import shlex
 import sys
 import time
 from pathlib import Path
 
 import pytest
 
-from support import launcher, slurm
+from support import jobs, launcher, slurm
 from support.slurm import BatchJob
 
 pytestmark = pytest.mark.timeout(600)
@@ -24,11 +25,11 @@ EVEN, UNEVEN = "--nodes=2 --nodelist=n1,n2", "--nodes=2 --nodelist=n3,n4"
 SIDE = "--partition=side --nodes=2 --nodelist=n5,n6"
 REQUESTS = {
     f"{EVEN} --gres=gpu:2": {"n1": 2, "n2": 2},
-    f"{SIDE} --gpus-per-node=2 --cpus-per-task=4": {"n5": 2, "n6": 2},
-    f"{UNEVEN} --gpus=4": {"n3": 3, "n4": 1},
+    f"{SIDE} --gpus-per-node=a100:2 --cpus-per-task=4": {"n5": 2, "n6": 2},
+    f"{UNEVEN} --gpus=a100:4": {"n3": 3, "n4": 1},
     f"{UNEVEN} --gpus-per-task=1 --ntasks=4": {"n3": 3, "n4": 1},
     f"{SIDE} --gpus-per-task=2": {"n5": 2, "n6": 2},
-    f"{EVEN} --gpus=4 --ntasks-per-gpu=1": {"n1": 2, "n2": 2},
+    f"{EVEN} --gres=gpu:a100:2 --ntasks-per-gpu=1": {"n1": 2, "n2": 2},
     f"{SIDE} --ntasks=4 --ntasks-per-gpu=1": {"n5": 2, "n6": 2},
     "--partition=side --nodes=2 --nodelist=n7,n8 --gres=gpu:1 --exclusive": {"n7": 3, "n8": 1},
 }
@@ -164,28 +165,40 @@ def test_ranks_in_a_container_know_the_deadline(installed_slurm, tmp_path):
     assert is_there == "False" and began + 3590 < float(end) < time.time() + 3610
 
 
-def test_one_rank_a_gpu_after_a_lost_node(slurm_24, submit):
-    """It comes last, since it leaves nodes down."""
-    script = f'{REPORT} >> "seen-${{HPCSHARD_MAILBOX##*/}}"; [ $SLURM_NNODES = 2 ] || sleep 600'
-    cases = [
-        ("--nodelist=n[1,3-4] --gpus=6", "n4", {"n1": 2, "n3": 3}),
-        (
-            "--partition=side --nodelist=n[5-7] --gres=gpu:2 --ntasks-per-gpu=1",
-            "n7",
-            {"n5": 2, "n6": 2},
-        ),
-    ]
-    submitted = [submit(slurm_24, f"--nodes=3 {case[0]}", script=script) for case in cases]
+@pytest.mark.mpi
+@pytest.mark.parametrize("release", ["slurm_24", "installed_slurm"])
+def test_one_rank_a_gpu_after_a_lost_node(request, submit, tmp_path, release):
+    """It comes last, since it leaves nodes down. On 24.11, one of the jobs trains."""
+    cluster, trains = request.getfixturevalue(release), release == "slurm_24"
+    note = f'launch=${{HPCSHARD_MAILBOX##*/}}; {REPORT} >> "seen-$launch"'
+    wait = f"{note}; [ $launch = 2 ] || sleep 600"
+    # A relaunch waits to be told where to end.
+    steps = "[ $launch = 1 ] && steps=999999 || until steps=$(cat steps); do sleep 0.1; done"
+    train = f"{note}; {steps}; exec {shlex.join(jobs.TOY)} --save-every=2 --steps=$steps"
+    side = "--partition=side --nodes=3 --nodelist=n[5-7] --gres=gpu:2 --ntasks-per-gpu=1"
+    even = submit(cluster, side, script=wait)
+    options = {"script": train, "env": None} if trains else {"script": wait}
+    uneven = submit(cluster, "--nodes=3 --nodelist=n1,n2,n4 --gpus=5", **options)
 
     def seen(job, launch):
         path = job.folder / f"seen-{launch}"
         return ranks_in(path.read_text()) if path.exists() else []
 
-    for job, (_, node, _) in zip(submitted, cases, strict=True):
-        job.until(lambda job=job: len(seen(job, 1)) == 6)
-        slurm_24.kill(node)
-        # As Slurm would after its SlurmdTimeout.
-        slurm_24.run("scontrol", "update", f"nodename={node}", "state=down", "reason=test")
-    for job, (_, node, left) in zip(submitted, cases, strict=True):
-        assert f"lost {node}" in job.ends_as("COMPLETED", requeues=0, status=0)
-        assert seen(job, 2) == one_a_gpu(left)
+    even.until(lambda: len(seen(even, 1)) == 6 and len(seen(uneven, 1)) == 5)
+    if trains:
+        uneven.trains_on(5, steps=5)
+    for node in ("n7", "n2"):
+        cluster.kill(node)
+    last = uneven.metrics()[-1]["step"] + 20 if trains else 0
+    jobs.set_steps(uneven.folder, last)
+    # As Slurm would after its SlurmdTimeout.
+    cluster.run("scontrol", "update", "nodename=n2,n7", "state=down", "reason=test")
+    assert "lost n7" in even.ends_as("COMPLETED", requeues=0, status=0)
+    assert "lost n2" in uneven.ends_as("COMPLETED", requeues=0, status=0)
+    assert seen(even, 2) == one_a_gpu({"n5": 2, "n6": 2})
+    own_only = [("n1", "0", "0"), ("n1", "1", "1"), ("n4", "0", "0")]
+    is_old = int(cluster.run("sinfo", "--version").split()[1][:2]) < 24
+    assert seen(uneven, 2) == (own_only if is_old else one_a_gpu({"n1": 2, "n4": 1}))
+    if trains:
+        assert uneven.sizes() == [5, 3]
+        assert uneven.digest() == jobs.uninterrupted(tmp_path, last, *jobs.TOY[1:])

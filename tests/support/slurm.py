@@ -44,7 +44,7 @@ SchedulerParameters=batch_sched_delay=0,sched_interval=1,bf_interval=1
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 ReturnToService=2
-SlurmdTimeout={node_timeout}
+SlurmdTimeout=15
 KillWait=15
 {nodes}
 PartitionName=main Nodes=n[1-4] Default=YES PriorityTier=1 GraceTime=60
@@ -95,9 +95,9 @@ class Cluster:
     a folder of unpacked Debian packages, their Slurm runs in place of the installed one.
     """
 
-    def __init__(self, release=None, gpus=None, node_timeout=15):
+    def __init__(self, release=None, gpus=None):
         self._overlay = ("unshare", "--mount", "sh", "-ec", OVERLAY, release) if release else ()
-        self._gpus, self._node_timeout = dict.fromkeys(NODES, 2) | (gpus or {}), node_timeout
+        self._gpus = dict.fromkeys(NODES, 2) | (gpus or {})
         self.root = Path(tempfile.mkdtemp(prefix="slurm-"))  # Short, since it holds sockets.
         self._daemons = {}
         outside = launcher.environment(PATH=SYSTEM_PATH)
@@ -113,14 +113,12 @@ class Cluster:
     def start(self):
         controller = socket.gethostname().partition(".")[0]
         nodes = "\n".join(
-            f"NodeName={name} NodeAddr=127.0.0.1 Port={7000 + index} CPUs=4 Gres=gpu:{gpus}"
+            f"NodeName={name} NodeAddr=127.0.0.1 Port={7000 + index} CPUs=4 Gres=gpu:a100:{gpus}"
             for index, (name, gpus) in enumerate(self._gpus.items())
         )
-        settings = SETTINGS.format(
-            root=self.root, controller=controller, nodes=nodes, node_timeout=self._node_timeout
-        )
+        settings = SETTINGS.format(root=self.root, controller=controller, nodes=nodes)
         cards = (
-            f"NodeName={name} Name=gpu File={file}\n"
+            f"NodeName={name} Name=gpu Type=a100 File={file}\n"
             for name, gpus in self._gpus.items()
             for file in PRETEND_GPUS[:gpus]
         )
