@@ -35,7 +35,6 @@ _STATUS_SECONDS = 1.0
 _EXIT_SECONDS = 15.0  # For ranks that have reported a hang.
 _HELD_UP_SECONDS = 5.0  # For members that have finished, once the others have stopped.
 _REPORT_SECONDS = 15.0  # The ranks' own report of a hang says more, so it gets a head start.
-_NFS_CACHE_SECONDS = 60.0  # Linux's default for acregmax and acdirmax.
 
 
 class Reaper:
@@ -228,6 +227,7 @@ class Attempt:
         signals: Signals,
         grace: float,
         startup_limit: float | None = None,
+        lag: float = 0.0,
     ) -> None:
         self._process, self._mailbox, self._signals, self._grace = process, mailbox, signals, grace
         self._startup_limit = startup_limit
@@ -235,8 +235,7 @@ class Attempt:
         """For how long the command ran before it opened a Run."""
         self._was_asked = False
         self._statuses: dict[tuple[int, str], Status] = {}
-        is_on_nfs = mount_of(mailbox.folder).startswith("nfs")
-        self._lag = _NFS_CACHE_SECONDS * is_on_nfs
+        self._lag = lag
         """How old a status may be, should the mailbox fail to get a fresh view."""
         self._has_spread_stop = False
         self._mounts: dict[str, str | None] = {}

@@ -25,6 +25,7 @@ MOST_STALLS = 3
 _USEFUL_SECONDS = 30.0
 _LONGEST_PAUSE_SECONDS = 60.0
 _COLD_START_SECONDS = 120.0  # New nodes have nothing in their caches.
+_NFS_CACHE_SECONDS = 60.0  # Linux's default for acregmax and acdirmax.
 
 
 class RestartState(msgspec.Struct, forbid_unknown_fields=True):
@@ -125,6 +126,11 @@ class StateFolder:
         self.save()
         shutil.rmtree(last.folder, ignore_errors=True)
         return mailbox
+
+    @property
+    def lag(self) -> float:
+        """For how many seconds this host may miss what another has written here."""
+        return _NFS_CACHE_SECONDS * self._mount.startswith("nfs")
 
     def is_away(self) -> bool:
         is_read_only = os.access(self.path, os.F_OK) and not os.access(self.path, os.W_OK)

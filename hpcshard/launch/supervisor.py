@@ -119,8 +119,8 @@ class Supervisor:
         command = words + rank.wrapped(options.command, variables)
         process = LauncherProcess(command, self._launcher.environment)
         try:
-            limit = self._state.startup_limit(options.hang_timeout)
-            attempt = Attempt(process, mailbox, self._signals, options.grace, limit)
+            limit, lag = self._state.startup_limit(options.hang_timeout), self._folder.lag
+            attempt = Attempt(process, mailbox, self._signals, options.grace, limit, lag)
             outcome = attempt.watch(lambda: self._new_shape(mailbox), self._requeue_if_out_of_time)
         finally:
             process.end()

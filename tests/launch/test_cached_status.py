@@ -8,18 +8,23 @@ import pytest
 
 from hpcshard.core import records
 from hpcshard.core.records import Mailbox, Status
-from hpcshard.launch import attempt
+from hpcshard.launch import attempt, state
 from hpcshard.launch.attempt import Attempt, LauncherProcess
+from hpcshard.launch.schedulers.base import FixedHosts
 
 RUNNING = Status("running", "run", 0, 0, hang_timeout=0.01)
 
 
-def watch(mailbox, script="true", meanwhile=lambda: None):
+def lag_on(mount, folder):
+    with mock.patch.object(state, "mount_of", lambda _: mount):
+        return state.StateFolder(folder, FixedHosts([]), [], threads=1).lag
+
+
+def watch(mailbox, lag=0, script="true", meanwhile=lambda: None):
     process = LauncherProcess(["/bin/sh", "-c", script], {})
+    signals = mock.Mock(received=[], final=None)
     try:
-        return Attempt(process, mailbox, mock.Mock(received=[], final=None), 600).watch(
-            meanwhile, print
-        )
+        return Attempt(process, mailbox, signals, 600, lag=lag).watch(meanwhile, print)
     finally:
         process.end()
         process.error_text()
@@ -44,16 +49,14 @@ def test_the_view_is_renewed_by_a_change_to_the_folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("mount", "status"), [("nfs4 server:/home / /home", 0), ("ext4 x", 1)])
 def test_an_ending_that_shows_late_is_waited_for_on_nfs(tmp_path, monkeypatch, mount, status):
-    monkeypatch.setattr(attempt, "mount_of", lambda _: mount)
     mailbox = Mailbox(tmp_path)
     mailbox.post(Status("running", "run", 0, 0))
     finish = mock.Mock(wraps=time, sleep=lambda _: mailbox.post(Status("finished", "run", 0, 5)))
     monkeypatch.setattr(attempt, "time", finish)
-    assert watch(mailbox).exit_status == status
+    assert watch(mailbox, lag_on(mount, tmp_path)).exit_status == status
 
 
 def test_a_heartbeat_that_stands_still_within_the_cache_time_ends_no_job(tmp_path, monkeypatch):
-    monkeypatch.setattr(attempt, "mount_of", lambda _: "nfs server:/home / /home")
     monkeypatch.setattr(attempt, "_REPORT_SECONDS", 0)
     monkeypatch.setattr(attempt, "_STATUS_SECONDS", 0)
     mailbox, looks = Mailbox(tmp_path), iter(range(5))
@@ -65,4 +68,6 @@ def test_a_heartbeat_that_stands_still_within_the_cache_time_ends_no_job(tmp_pat
 
     mailbox.post(RUNNING)
     script = f"until [ -e {tmp_path}/over ]; do /bin/sleep 0.02; done"
-    assert watch(mailbox, script, finish_later).is_finished
+    assert watch(
+        mailbox, lag_on("nfs server:/home / /home", tmp_path), script, finish_later
+    ).is_finished
