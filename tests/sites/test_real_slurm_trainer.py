@@ -28,7 +28,7 @@ def test_a_trainer_keeps_its_digest_from_two_nodes_to_three_to_one(cluster, tmp_
     job.trains_on(2)
     cluster.run("scancel", "--batch", "--signal=USR1", first)
     stopped = wait()
-    assert f"saved step {stopped} and stopped" in job.output()
+    assert f"saved step {stopped} and stopped: SIGUSR1" in job.output()
     submit(3, stopped + 3)
     wait()
     submit(1, stopped + 6)
