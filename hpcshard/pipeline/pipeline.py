@@ -4,7 +4,6 @@ import copy
 import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -201,9 +200,6 @@ class Pipeline(EngineOwner):
                 params |= holder.initial if holder else {}
                 chunk_of |= dict.fromkeys(holder.initial if holder else (), self._last_chunk)
         layers = [*chain.from_iterable(built.values()), *([holder] if holder else [])]
-        frozen = [name for one in layers for name in one.frozen if name not in settings.ties]
-        frozen = [name for stage in comms.pipeline.allgather(frozen) for name in stage]
-        settings = replace(settings, frozen=(*settings.frozen, *frozen))
         known = [name for stage in comms.pipeline.allgather(list(params)) for name in stage]
         with comms.world.failing_together():
             if unknown := sorted(settings.ties.keys() - known):

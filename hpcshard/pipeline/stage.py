@@ -102,9 +102,10 @@ TakeGradients: TypeAlias = Callable[["StageLayer", Gradients], None]
 class AdapterLayer(ABC):
     """A layer whose framework keeps more state than `buffers` can say."""
 
+    @classmethod
     @abstractmethod
-    def frozen_keys(self) -> list[str]:
-        """Those of `params` that it does not train."""
+    def in_a_row(cls) -> contextlib.AbstractContextManager[object]:
+        """A block in which only layers of this kind run, so that they can share a set-up."""
 
     @classmethod
     @abstractmethod
@@ -145,8 +146,6 @@ class StageLayer:
         self._names = {key: f"{name}.{key}" for key in initial}
         self.initial = {self._names[key]: values for key, values in initial.items()}
         """The parameters' first values, by their names in the model, until `bind`."""
-        frozen = layer.frozen_keys() if isinstance(layer, AdapterLayer) else ()
-        self.frozen = [self._names[key] for key in frozen]
 
     def bind(self, engine: Engine) -> None:
         """Give the layer views of the engine's weights, and the engine the layer's buffers."""
@@ -193,44 +192,53 @@ class Chunk:
     progress: Callable[[], object]
     """Called between layers, since MPI moves messages only while it is called."""
 
+    def __post_init__(self) -> None:
+        kind, *others = {type(one.layer) for one in self.layers}
+        if issubclass(kind, AdapterLayer) and not others:
+            self._in_a_row = kind.in_a_row
+        else:
+            self._in_a_row = contextlib.nullcontext
+
     def forward(
         self, x: Activation, microbatch: Microbatch, *, training: bool, keep: bool
     ) -> tuple[Activation, list[Any]]:
         """The output and, with `keep`, what each layer saved."""
         kept = []
-        for one in self.layers:
-            try:
-                context = Context(microbatch, one.index, x, training, keep, self.device.name)
-                x, saved = _pair(one.layer.forward(x, context), "(output, saved)")
-                if one.index < self.last_in_model:
-                    x = normalized(x, self.device)
-            except Exception as error:
-                raise error_in(f"the forward pass of layer {one.name!r}", error) from error
-            if keep:
-                kept.append(saved)
-            del saved
-            self.progress()
+        with self._in_a_row():
+            for one in self.layers:
+                try:
+                    context = Context(microbatch, one.index, x, training, keep, self.device.name)
+                    x, saved = _pair(one.layer.forward(x, context), "(output, saved)")
+                    if one.index < self.last_in_model:
+                        x = normalized(x, self.device)
+                except Exception as error:
+                    raise error_in(f"the forward pass of layer {one.name!r}", error) from error
+                if keep:
+                    kept.append(saved)
+                del saved
+                self.progress()
         return x, kept
 
     def backward(self, kept: list[Any], dy: Activation, take: TakeGradients) -> Activation:
         """The input's gradient. `take` gets each layer's weight gradients, not yet computed."""
-        for one in reversed(self.layers):
-            if dy is None or (isinstance(dy, tuple) and all(array is None for array in dy)):
-                return None
-            try:
-                result = one.layer.backward(kept.pop(), dy)
-                dy, gradients = _pair(result, "(input gradient, weight gradients)")
-                dy = normalized(dy, self.device) if one.index else None
-                if not hasattr(gradients, "__iter__") or hasattr(gradients, "shape"):
-                    raise HpcshardError(
-                        "weight gradients must be a dict, empty if there are none, or a generator "
-                        f"of (key, array) pairs, not a {type(gradients).__name__}"
-                    )
-            except Exception as error:
-                raise error_in(f"the backward pass of layer {one.name!r}", error) from error
-            take(one, gradients)
-            del result, gradients
-            self.progress()
+        with self._in_a_row():
+            for one in reversed(self.layers):
+                if dy is None or (isinstance(dy, tuple) and all(array is None for array in dy)):
+                    return None
+                try:
+                    result = one.layer.backward(kept.pop(), dy)
+                    dy, gradients = _pair(result, "(input gradient, weight gradients)")
+                    dy = normalized(dy, self.device) if one.index else None
+                    if not hasattr(gradients, "__iter__") or hasattr(gradients, "shape"):
+                        raise HpcshardError(
+                            "weight gradients must be a dict, empty if there are none, or a "
+                            f"generator of (key, array) pairs, not a {type(gradients).__name__}"
+                        )
+                except Exception as error:
+                    raise error_in(f"the backward pass of layer {one.name!r}", error) from error
+                take(one, gradients)
+                del result, gradients
+                self.progress()
         return dy
 
 

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from itertools import chain
+from itertools import chain, compress
+from operator import attrgetter, methodcaller
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from hpcshard.torch.tensor_parts import Form, assembled, is_dense, is_supported,
 COMPILED_PREFIX = "_orig_mod."
 _MESSAGE_BYTES = 1 << 26  # Bounds the memory of the flat copy, and keeps MPI's counts small.
 _ALIGNMENT = 16  # The size of the widest dtype.
+_BUFFERS_OF, _CHILDREN_OF = attrgetter("_buffers"), attrgetter("_modules")
 
 Buffers = Mapping[str, Tensor | None]
 _Key = tuple[str, int]
@@ -103,13 +105,16 @@ class BufferTable:
             prefixes.append(prefix)
             self._paths.append((prefix, module))
         self._owners = dict(self._paths)  # A module comes after its wrapper.
+        self._modules = [module for _, module in self._paths]
         self._children = self._current_children()
 
     def _current_children(self) -> list[int]:
-        return [*map(id, chain.from_iterable(m._modules.values() for m in self._prefixes))]
+        tables = filter(None, map(_CHILDREN_OF, self._prefixes))
+        return [*map(id, chain.from_iterable(map(methodcaller("values"), tables)))]
 
     def _slots(self, *, persistent: bool) -> Iterator[tuple[str, nn.Module, str, Tensor | None]]:
-        for prefix, module in self._paths:
+        """Every step looks, so modules that have none cost no Python."""
+        for prefix, module in compress(self._paths, map(_BUFFERS_OF, self._modules)):
             for key, buffer in module._buffers.items():
                 if (key not in module._non_persistent_buffers_set) == persistent:
                     yield prefix + key, module, key, buffer

@@ -162,7 +162,9 @@ class GradHooks:
             self._has_arrivals = True
             self._refuse_if_shared_pass()
         # An inner pass may be followed by another that adds to the same gradient.
-        if not self.in_block and not self._passes.has_nested and self._runs_last(parameter):
+        if self.in_block or self._passes.has_nested:
+            return
+        if len(parameter._post_accumulate_grad_hooks) == 1 or self._runs_last(parameter):
             if not self._is_open:
                 self._open_round()
             self._packer.take(parameter, gradient)
@@ -170,7 +172,7 @@ class GradHooks:
     def _runs_last(self, parameter: nn.Parameter) -> bool:
         """If the script has added a hook, that one needs `.grad` yet. Next time, it runs first."""
         hooks, handle = parameter._post_accumulate_grad_hooks, self._last_hooks[id(parameter)]
-        if len(hooks) == 1 or next(reversed(hooks)) == handle.id:
+        if next(reversed(hooks)) == handle.id:
             return True
         handle.remove()
         self._last_hooks[id(parameter)] = parameter.register_post_accumulate_grad_hook(self._after)  # type: ignore[no-untyped-call]

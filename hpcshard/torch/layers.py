@@ -5,7 +5,7 @@ import itertools
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import _engine_run_backward
 from torch.utils._pytree import tree_map_only
 
+from hpcshard.core.checks import listed
 from hpcshard.core.dtypes import Array, Gradients
 from hpcshard.core.errors import HpcshardError
 from hpcshard.pipeline.p2p import as_tuple
@@ -36,7 +37,7 @@ from hpcshard.torch.model_state import ModelState
 from hpcshard.torch.running_stats import RunningStats
 from hpcshard.torch.seeding import built_seeded, torch_seeded
 from hpcshard.torch.tensor_parts import is_dense
-from hpcshard.torch.validation import check_still_frozen, checked_module
+from hpcshard.torch.validation import checked_module
 
 _NO_CONTEXT = contextlib.nullcontext()
 
@@ -59,23 +60,28 @@ def layer(build: Callable[..., nn.Module], /, *args: Any, **kwargs: Any) -> Fact
         )
 
     def factory(rng: np.random.Generator) -> _ModuleLayer:
-        with _others_seeded(rng):
+        with _OthersKept():
+            _seed_others(rng)
             return _ModuleLayer(built_seeded(lambda: build(*args, **kwargs), rng))
 
     return factory
 
 
-def loss(function: Callable[[Any, Any], Tensor | tuple[Tensor, Any]]) -> Loss:
+def loss(
+    function: Callable[[Any, Any], Tensor | tuple[Tensor, Any]], *, trained: bool = False
+) -> Loss:
     """A pipeline loss whose gradient comes from autograd.
 
     Args:
         function: `(output, target)` -> the microbatch's mean loss, as a tensor of one element.
-            Or `(mean, tokens)`, to weight the microbatch by what the mean is over. If it is a
-            module, its parameters that require a gradient are trained, as `loss.<name>`.
+            Or `(mean, tokens)`, to weight the microbatch by what the mean is over.
+        trained: Whether it is a module whose parameters are trained and saved, as `loss.<name>`.
     """
     if not callable(function):
         raise HpcshardError(f"loss needs a function of (output, target), not {function!r}")
-    return _AutogradLoss(function)
+    if trained and not isinstance(function, nn.Module):
+        raise HpcshardError("trained=True needs the loss as a module that holds its parameters")
+    return _AutogradLoss(function, is_trained=trained)
 
 
 class _ModuleLayer(AdapterLayer):
@@ -86,8 +92,6 @@ class _ModuleLayer(AdapterLayer):
         self._device: torch.device | None = None
         self._has_run = False
         self._trained = self._state.parameters
-        self._frozen: dict[str, nn.Parameter] = {}
-        """By full name: those that have no optimizer state since they required no gradient."""
         self._stats: tuple[RunningStats, Engine] | None = None
         tunes_malloc()  # A bad value is refused here, where all ranks fail together.
 
@@ -108,12 +112,14 @@ class _ModuleLayer(AdapterLayer):
         found = self._state.buffers.read().items()
         return {name: as_array(b) for name, b in found if b is not None and is_dense(b)}
 
-    def frozen_keys(self) -> list[str]:
-        return [key for key, p in self._state.parameters.items() if not p.requires_grad]
+    @classmethod
+    def in_a_row(cls) -> contextlib.AbstractContextManager[object]:
+        return _OthersKept()
 
     @classmethod
     def attach(cls, layers: Mapping[str, "_ModuleLayer"], engine: Engine) -> None:
         frozen = {tensor.name for tensor in engine.layout.tensors if tensor.frozen}
+        idle: list[str] = []
         for name, one in layers.items():
             if one._device is None:  # It has no weights.
                 one._place(device_named(engine.device.name))
@@ -121,8 +127,12 @@ class _ModuleLayer(AdapterLayer):
             engine.comms.replicas.require_same(f"layer {name!r}", facts)
             own = one._state.parameters
             one._trained = {key: p for key, p in own.items() if f"{name}.{key}" not in frozen}
-            keys = (key for key in one.frozen_keys() if key not in one._trained)
-            one._frozen = {f"{name}.{key}": own[key] for key in keys}
+            idle += [f"{name}.{key}" for key, p in one._trained.items() if not p.requires_grad]
+        if idle := [name for name in idle if name not in engine.settings.ties]:
+            engine.comms.replicas.warn(
+                f"{listed(idle, 3)} require no gradient, but get optimizer state, so that they can "
+                "be unfrozen. To save that memory, name them in the Pipeline's frozen="
+            )
         modules = {f"{name}.": one._state for name, one in layers.items()}
         on_stream = partial(_on_pipeline_stream, device_named(engine.device.name))
         state = ModelState(modules, engine, on_stream, watch=False)
@@ -179,7 +189,6 @@ class _ModuleLayer(AdapterLayer):
         if self._state.guard:
             self._state.guard.release_all()
         self._state.check()
-        check_still_frozen(self._frozen)
         return self._device
 
     def gradients(
@@ -237,8 +246,8 @@ class _ModuleLayer(AdapterLayer):
 class _AutogradLoss(AdapterLoss):
     """Implements Loss. Called as one, by a loss of the user's that holds it, it trains nothing."""
 
-    def __init__(self, function: Callable[[Any, Any], Any]) -> None:
-        self._function = function
+    def __init__(self, function: Callable[[Any, Any], Any], *, is_trained: bool) -> None:
+        self._function, self._is_trained = function, is_trained
         self._layer: _ModuleLayer | None = None
         self._warn: Callable[[str], None] | None = None
         """Until the first training microbatch."""
@@ -249,7 +258,7 @@ class _AutogradLoss(AdapterLoss):
 
     def layer(self, warn: Callable[[str], None]) -> _ModuleLayer | None:
         module, self._warn = self._function, warn
-        if isinstance(module, nn.Module) and any(p.requires_grad for p in module.parameters()):
+        if self._is_trained and isinstance(module, nn.Module):
             self._layer = _ModuleLayer(module)
         return self._layer
 
@@ -291,12 +300,14 @@ class _AutogradLoss(AdapterLoss):
 
     def _warn_of_untrained(self, value: Tensor) -> None:
         warn, self._warn = self._warn, None
-        module = self._function
-        own = set(module.parameters()) if isinstance(module, nn.Module) else set()
-        if warn and any(parameter not in own for parameter in _parameters_behind(value)):
+        if warn is None:
+            return
+        own = set(self._layer._module.parameters() if self._layer else ())
+        if not own.issuperset(_parameters_behind(value)):
             warn(
                 "the loss function uses parameters that require a gradient, but the pipeline does "
-                "not train them. Pass loss() a module that holds them, or else freeze them"
+                "not train them. Use loss(module, trained=True) with a module that holds them, or "
+                "else freeze them"
             )
 
 
@@ -314,25 +325,40 @@ def _parameters_behind(value: Tensor) -> Iterator[nn.Parameter]:
 @contextlib.contextmanager
 def _seeded(rng: np.random.Generator) -> Iterator[None]:
     """As `all_seeded`, but torch's seed is the generator's next draw, which digests depend on."""
-    with _others_seeded(rng), torch_seeded(rng):
-        yield
+    with _OthersKept():
+        _seed_others(rng)
+        with torch_seeded(rng):
+            yield
 
 
-@contextlib.contextmanager
-def _others_seeded(rng: np.random.Generator) -> Iterator[None]:
-    """Seeds NumPy and `random` from the generator's state, with no draw. Every pass pays for it."""
+def _seed_others(rng: np.random.Generator) -> None:
+    """Seed NumPy and `random` from the generator's state, with no draw."""
     seed = xxhash.xxh3_64_intdigest(repr(rng.bit_generator.state).encode())
-    numpy_state: Any = np.random.get_state(legacy=False)
-    python_state = random.getstate()
-    if numpy_state["bit_generator"] == "MT19937":  # NumPy reads a list back far more quickly.
-        numpy_state["state"]["key"] = numpy_state["state"]["key"].tolist()
-    try:
-        np.random.seed(seed >> 32)
-        random.seed(seed)
-        yield
-    finally:
-        np.random.set_state(numpy_state)
-        random.setstate(python_state)
+    np.random.seed(seed >> 32)
+    random.seed(seed)
+
+
+class _OthersKept:
+    """A block after which NumPy and `random` are as before, unless it lies in another.
+
+    Reading their states costs several times as much as seeding them, so a chunk does it only once.
+    """
+
+    _depth: ClassVar[int] = 0
+
+    def __enter__(self) -> None:
+        if not _OthersKept._depth:
+            self._numpy: Any = np.random.get_state(legacy=False)
+            self._python = random.getstate()
+            if self._numpy["bit_generator"] == "MT19937":  # NumPy reads a list back more quickly.
+                self._numpy["state"]["key"] = self._numpy["state"]["key"].tolist()
+        _OthersKept._depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        _OthersKept._depth -= 1
+        if not _OthersKept._depth:
+            np.random.set_state(self._numpy)
+            random.setstate(self._python)
 
 
 def _after_hooks(parameter: nn.Parameter, gradient: Tensor) -> Tensor | None:

@@ -1,7 +1,7 @@
 """`opt.state` of a sharded optimizer: edits take effect, and reads of absent values are refused.
 
 A rank holds only slices of a fused optimizer's moments, and only some of a per-tensor one's.
-An edit needs no more than that if every rank makes it, so nothing here is collective.
+An edit needs no more than that if every rank makes it, so only the check of that is collective.
 """
 
 import contextlib
@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
@@ -31,6 +32,7 @@ from hpcshard.torch.param_groups import Member
 _Edit = Callable[[Tensor], object]
 """Changes a whole tensor in place, each element without regard to the others."""
 
+_RAREST_CHECK = 128  # Steps.
 _EDITS = {
     *("zero_", "fill_", "copy_", "add_", "sub_", "mul_", "div_", "clamp_", "clamp_min_"),
     *("clamp_max_", "masked_fill_", "index_fill_", "nan_to_num_", "__setitem__"),
@@ -109,6 +111,9 @@ class OptimizerState:
         self._show()
         engine.framework_waits.append(self.apply_edits)
         engine.on_discard.append(self._show_counts)
+        if self._fused and engine.comms.replicas.size > 1:
+            engine.save_checks.append(self._require_same_edits)
+            engine.step_checks.append(self._check_seldom)
 
     def apply_edits(self) -> None:
         """Take over the entries that the script has removed or replaced."""
@@ -144,6 +149,21 @@ class OptimizerState:
                 stack.enter_context(fused.withdrawn())
             yield
 
+    def _check_seldom(self, _: range) -> None:
+        step = self._engine.steps_taken
+        if step.bit_count() == 1 or step % _RAREST_CHECK == 0:
+            self._require_same_edits()
+
+    def _require_same_edits(self) -> None:
+        """Collective. Compares their number and the step counts, but not the values."""
+        replicas, updates = self._engine.comms.replicas, self._engine.counters.updates
+        own = sum(fused.edits for fused in self._fused), xxhash.xxh3_64_intdigest(updates.data)
+        if (rank := replicas.first_rank_with(own != replicas.broadcast(own))) is not None:
+            raise HpcshardError(
+                f"rank {rank} has not made the same edits of opt.state as rank 0, but each holds "
+                "only its share. Make every edit on all ranks, and resume from a checkpoint"
+            )
+
     def _show(self) -> None:
         for member, elsewhere in self._elsewhere.items():
             optimizer = member.optimizer
@@ -174,7 +194,7 @@ class _FusedState:
         self._counts = np.zeros(len(names), np.int64)
         self._steps = np.zeros(len(names), np.float32)
         """The memory of each entry's `step`."""
-        self._is_withdrawn = False
+        self._is_withdrawn, self.edits = False, 0
 
     def show(self) -> None:
         """Bring the entries up to the engine's counts."""
@@ -296,6 +316,7 @@ class _FusedState:
             edit(whole)
             for own, piece in pairs:
                 own.copy_(piece)
+        self.edits += 1
 
     @cached_property
     def _moments(self) -> dict[str, tuple[str, ...]]:

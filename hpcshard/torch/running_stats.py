@@ -15,8 +15,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.modules.instancenorm import _InstanceNorm
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils.hooks import RemovableHandle
@@ -42,14 +43,16 @@ class _Passes(NamedTuple):
     before: _Snapshot
     after: _Snapshot
     momenta: list[float | None]
-    instance_calls: Counter[int] | None
-    """By id, since InstanceNorm does not count its batches. None if no pass has run."""
+    calls: Counter[int] | None
+    """By id, since not every layer counts its batches. None if no pass has run."""
 
 
 class _Effect(NamedTuple):
-    """What passes do to any statistics. All but `added` have one entry for each layer."""
+    """What passes do to any statistics. All arrays but `added` have an entry for each layer."""
 
     number: int
+    start: int
+    """A hash of the statistics that they started from."""
     kept: HostArray
     """NaN for a cumulative average, whose `added` is the sum of the batches' statistics."""
     added: HostArray
@@ -73,7 +76,7 @@ class RunningStats:
         self._weight = norms[0]._parameters.get("weight")
         self._passes: defaultdict[int, list[_Passes]] = defaultdict(list)
         """By the id of the engine whose step they belong to."""
-        self._watches, self._has_run = watch, False
+        self._watches, self._has_warned = watch, False
         self._last: tuple[int, int] | None = None
         """The engine and number of the latest microbatch."""
         self.begin()
@@ -83,20 +86,21 @@ class RunningStats:
                 _instances.remove(earlier)
         _instances.add(self)
         holders = (m for m in model.modules() if not ids.isdisjoint(map(id, m.modules())))
-        self._watched = list(holders) if watch else [m for m in norms if _is_instance_norm(m)]
+        self._watched = list(holders) if watch else [m for m in norms if _has_own_forward(m)]
         if self._watched:
             _watch(self, self._watched)
 
     def begin(self) -> None:
         """Take the statistics as they are now for those that microbatches start from."""
-        self._base, self._instance_calls = self._snapshot(), Counter[int]()
+        self._base, self._calls = self._snapshot(), Counter[int]()
         self._seed, self._has_run = torch.initial_seed(), False
         self._versions = self._current_versions() if self._watches else []
 
     def end(self, engine: Engine, number: int) -> None:
         """Keep the effect of the passes since `begin` for the step, and undo it."""
         is_unseen = self._watches and not self._has_run and self._last is None
-        if is_unseen and self._may_be_edited():
+        if is_unseen and (self._calls or self._may_be_edited()):
+            self._warn_of_lost_passes()
             self.begin()
         self._has_run = True
         self._end(id(engine), number)
@@ -112,12 +116,12 @@ class RunningStats:
 
     def _end(self, engine_id: int, number: int) -> None:
         momenta = [norm.momentum for norm in self._norms]
-        calls = self._instance_calls if self._has_run else None
+        calls = self._calls if self._has_run else None
         self._passes[engine_id].append(
             _Passes(number, self._base, self._snapshot(), momenta, calls)
         )
         self._write(self._base)
-        self._last, self._instance_calls = (engine_id, number), Counter()
+        self._last, self._calls = (engine_id, number), Counter()
         self._seed, self._has_run = torch.initial_seed(), False
 
     def _before_forward(self, module: nn.Module) -> None:
@@ -130,16 +134,27 @@ class RunningStats:
             elif self._has_run:  # Passes have followed the latest backward pass.
                 self._end(*self._last)
             self._seed, self._has_run = torch.initial_seed(), True
-        if module.training and _is_instance_norm(module):
-            self._instance_calls[id(module)] += 1
+        if module.training and isinstance(module, _NormBase):
+            self._calls[id(module)] += 1
+
+    def _warn_of_lost_passes(self) -> None:
+        if self._comms.replicas.size > 1 and not self._has_warned:
+            self._has_warned = True
+            self._comms.replicas.warn(
+                "of some forward passes, only rank 0's reach the running statistics, which then "
+                "depend on the rank count. Those are passes ahead of a step's first backward pass "
+                "that have none of their own, or a compiled function's first after an edit of the "
+                "statistics. Make the former in eval() mode, or compile the model itself"
+            )
 
     def _may_be_edited(self) -> bool:
         """Where compiled code hid the microbatch's start: whether more than passes has changed."""
         now = self._snapshot()
         batches = _on_host(now.counts - self._base.counts)
-        *of_values, of_counts = np.subtract(self._current_versions(), self._versions).T
+        of_means, of_variances, of_counts = np.subtract(self._current_versions(), self._versions).T
         changed = self._changed(_on_host(self._base.values.double()), _on_host(now.values.double()))
-        is_sound = (of_counts == batches) & (np.maximum(*of_values) <= batches)
+        is_sound = (of_counts == batches) & (of_means == of_variances)
+        is_sound &= (of_means == 0) | (of_means == batches)  # It depends on the backend.
         return not (is_sound & ((batches > 0) | ~changed)).all()
 
     def _current_versions(self) -> list[list[int]]:
@@ -170,9 +185,11 @@ class RunningStats:
         changed, batches = self._changed(before, after), new - old
         calls = batches.copy()
         for at, norm in enumerate(self._norms):
-            if passes.instance_calls is not None and _is_instance_norm(norm):
-                # Compiled code hides the calls, and then one is likeliest.
-                calls[at] = max(passes.instance_calls[id(norm)], changed[at])
+            has_moved = changed[at] and norm.training and passes.momenta[at] is not None
+            is_uncounted = not batches[at] and (has_moved or _is_instance_norm(norm))
+            if is_uncounted and passes.calls is not None:
+                # Compiled code and F.batch_norm hide the calls, and then one is likeliest.
+                calls[at] = max(passes.calls[id(norm)], changed[at])
         if not changed.any() and not calls.any():
             return None
         is_edit = (calls < 0) | (changed & (calls == 0))
@@ -185,7 +202,8 @@ class RunningStats:
             added -= np.where(weights == 0, 0, weights * before)
         dtype = np.float64 if passes.after.values.dtype == torch.float64 else np.float32
         added = np.where(self._spread(changed | (calls > 0)), added, 0).astype(dtype)
-        return _Effect(passes.number, kept, added, batches, np.where(is_edit, new, -1))
+        start = xxhash.xxh3_64_intdigest(before.data)
+        return _Effect(passes.number, start, kept, added, batches, np.where(is_edit, new, -1))
 
     def _folded(self, effects: list[_Effect]) -> tuple[HostArray, HostArray]:
         start = self._snapshot()
@@ -266,6 +284,8 @@ def fold(engine: Engine, effects: Effects) -> None:
     joined: Effects = defaultdict(list)
     for given in replicas.gather(effects):
         for serial in given.keys() & models.keys():
+            if joined[serial] and joined[serial][0].start != given[serial][0].start:
+                models[serial]._warn_of_lost_passes()
             joined[serial] += given[serial]
     results = replicas.broadcast({s: models[s]._folded(found) for s, found in joined.items()})
     for serial in results.keys() & models.keys():
@@ -289,6 +309,10 @@ def _kept(norm: nn.Module, momentum: float | None, calls: int) -> float:
     if not calls or (momentum is None and _is_instance_norm(norm)):
         return 1.0
     return math.nan if momentum is None else (1.0 - float(momentum)) ** int(calls)
+
+
+def _has_own_forward(norm: nn.Module) -> bool:
+    return type(norm).forward is not _BatchNorm.forward
 
 
 def _is_instance_norm(module: nn.Module) -> bool:

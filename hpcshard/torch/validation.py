@@ -118,15 +118,6 @@ def warn_of_loose_state(module: ModuleState, prefix: str, warn: Callable[[str], 
         )
 
 
-def check_still_frozen(frozen: Mapping[str, nn.Parameter]) -> None:
-    if names := [name for name, parameter in frozen.items() if parameter.requires_grad]:
-        raise HpcshardError(
-            f"{listed(names, 3)} had requires_grad=False at sharding, and so got no optimizer "
-            "state. To unfreeze weights later, freeze them after shard instead of before, or "
-            "after the Pipeline is made"
-        )
-
-
 def _check_parameter(name: str, parameter: nn.Parameter) -> None:
     if isinstance(parameter, nn.UninitializedParameter):
         raise HpcshardError(f"parameter {name!r} is lazy. Run one forward pass before sharding")
@@ -198,7 +189,11 @@ class UsageChecks:
 
     def check_step(self, groups: ParamGroups, rules: Sequence[Rule]) -> None:
         self._module.check()
-        check_still_frozen(self._frozen)
+        if names := [name for name, parameter in self._frozen.items() if parameter.requires_grad]:
+            raise HpcshardError(
+                f"{listed(names, 3)} had requires_grad=False at sharding, and so got no optimizer "
+                "state. To unfreeze weights later, freeze them after shard instead of before"
+            )
         if _members(groups) != self._members:
             raise HpcshardError(
                 "the optimizer's groups hold other parameters than at sharding. "

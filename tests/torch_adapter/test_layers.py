@@ -196,7 +196,7 @@ class Head(nn.Linear):
 
 def test_a_loss_with_token_weights_and_parameters_of_its_own(ranks, tmp_path):
     def train(stages, options, steps, load=None, save=None):
-        mesh, loss = hs.Mesh(pipeline=stages), hpcshard.torch.loss(tm.built(Head))
+        mesh, loss = hs.Mesh(pipeline=stages), hpcshard.torch.loss(tm.built(Head), trained=True)
         pipe = hs.Pipeline([LINEAR] * 3, loss, mesh, rule=hs.AdamW(1e-2), **options)
         sampler, first = hs.Sampler(8, mesh, batch=8, microbatch=2), weights_of(pipe)
         if load:
@@ -310,16 +310,15 @@ def test_a_layers_other_state_is_handled_as_by_shard(ranks, tmp_path):
         module, mesh = tm.built(Stateful), hs.Mesh(pipeline=stages)
         first, loss = module.again.clone(), hpcshard.torch.loss(lambda y, _: y.square().mean())
         layers = [hpcshard.torch.layer(lambda: module), LINEAR]
-        pipe = hs.Pipeline(layers, loss, mesh, rule=hs.AdamW(0.1), recompute=True)
+        pipe = hs.Pipeline(
+            layers, loss, mesh, rule=hs.AdamW(0.1), recompute=True, frozen=["0.*.bias"]
+        )
         if load:
             hs.load(load, pipe)
         microbatches = hs.Sampler(8, mesh, batch=8, microbatch=8).at(0)
         for _ in range(steps):
             pipe.step(microbatches, lambda _: ({"x": X, "note": "text"}, None))
         hs.save(tmp_path / "saved", pipe)
-        module.requires_grad_(True)
-        with tm.refused("'0.linear.bias' had requires_grad=False"):
-            pipe.step(microbatches, lambda _: ({"x": X}, None))
         if "0" in pipe.layers:
             assert (module.again == first).all(dim=1).tolist() == [False] * 4
             torch.testing.assert_close(module.again[0], first[0] * 0.999**module.calls)
@@ -331,12 +330,37 @@ def test_a_layers_other_state_is_handled_as_by_shard(ranks, tmp_path):
     assert list(index.frozen) == ["0.linear.bias"] and index.ties == {"0.linear.weight": "0.again"}
 
 
-def test_parameters_that_a_loss_function_only_refers_to_are_warned_of(ranks):
+def test_a_loss_is_trained_only_on_request(ranks):
     def check():
         mesh, head = hs.Mesh(), Head()
-        pipe = hs.Pipeline([LINEAR], hpcshard.torch.loss(head.forward), mesh, rule=hs.SGD())
-        with mock.patch.object(logging.getLogger("hpcshard"), "warning") as warning:
-            pipe.step(hs.Sampler(8, mesh, batch=8, microbatch=4).at(0), lambda _: (X, LABELS))
-        assert warning.call_count == 1 and "does not train them" in warning.call_args.args[1]
+        first = head.weight.clone()
+        for function in (head, head.forward):
+            pipe = hs.Pipeline([LINEAR], hpcshard.torch.loss(function), mesh, rule=hs.SGD())
+            with mock.patch.object(logging.getLogger("hpcshard"), "warning") as warning:
+                pipe.step(hs.Sampler(8, mesh, batch=8, microbatch=4).at(0), lambda _: (X, LABELS))
+            assert warning.call_count == 1 and "trained=True" in warning.call_args.args[1]
+            assert list(pipe.params) == ["0.weight", "0.bias"] and head.weight.equal(first)
+        with tm.refused("needs the loss as a module"):
+            hpcshard.torch.loss(head.forward, trained=True)
 
     ranks(1, check)
+
+
+def test_a_weight_that_is_built_frozen_can_be_unfrozen(ranks):
+    def check():
+        mesh, loss = hs.Mesh(), hpcshard.torch.loss(lambda y, _: y.square().mean())
+        module, reference = (tm.built(lambda: nn.Linear(4, 4)) for _ in range(2))
+        module.weight.requires_grad = reference.weight.requires_grad = False
+        layers = [hpcshard.torch.layer(lambda: module)]
+        with mock.patch.object(logging.getLogger("hpcshard"), "warning") as warning:
+            pipe = hs.Pipeline(layers, loss, mesh, rule=hs.AdamW(0.1))
+        assert mesh.rank or "'0.weight' require no gradient" in warning.call_args.args[1]
+        opt = torch.optim.AdamW(reference.parameters(), 0.1)
+        sampler = hs.Sampler(8, mesh, batch=8, microbatch=4)
+        for step in range(4):
+            module.weight.requires_grad = reference.weight.requires_grad = step >= 2
+            pipe.step(sampler.at(step), lambda mb: (X[mb.indices], None))
+            reference(X).square().mean().backward(), opt.step(), opt.zero_grad()
+            tm.assert_close(module, reference)
+
+    ranks(2, check)

@@ -105,3 +105,18 @@ def test_what_is_refused(ranks):
         assert tm.sharded_step(model, opt, 2).step == 3
 
     ranks(2, check)
+
+
+def test_an_edit_on_some_ranks_is_refused(ranks, tmp_path):
+    def check():
+        for step in (1, 3, 5):
+            model, opt = tm.sharded()
+            tm.sharded_step(model, opt, 0)
+            if opt.mesh.rank == 1:
+                edit(opt, list(model.parameters()), "exp_avg", step)
+            with tm.refused("rank 1 has not made the same edits"):
+                hs.save(tmp_path / "saved", opt)
+            with tm.refused("rank 1 has not made the same edits"):
+                tm.sharded_step(model, opt, 1)
+
+    ranks(2, check)

@@ -2,7 +2,9 @@
 
 import copy
 import io
+import logging
 import warnings
+from unittest import mock
 
 import numpy as np
 import torch
@@ -15,6 +17,14 @@ from support import torch_models as tm
 X = torch.randn(40, 3, 4, generator=tm.generator(0), dtype=torch.float64) * 2 + 1
 
 
+class Uncounted(nn.BatchNorm1d):
+    """As a ghost BatchNorm is."""
+
+    def forward(self, x):
+        statistics = self.running_mean, self.running_var
+        return nn.functional.batch_norm(x, *statistics, self.weight, self.bias, self.training)
+
+
 class Norms(nn.Module):
     def __init__(self):
         super().__init__()
@@ -22,10 +32,12 @@ class Norms(nn.Module):
         self.mean, self.seldom = nn.BatchNorm1d(3, momentum=None), nn.BatchNorm1d(3)
         self.instance = nn.InstanceNorm1d(3, momentum=0.2, track_running_stats=True)
         self.recomputed, self.fixed = nn.BatchNorm1d(3), nn.BatchNorm1d(3).eval()
+        self.own = Uncounted(3)
 
     def forward(self, x):
         y = self.twice(self.twice(self.conv(x)).tanh() + x)
         y = self.instance(self.instance(self.mean(y).tanh()) + x)
+        y = self.own(self.own(y).tanh() + x)
         y = self.seldom(y) if x[0, 0, 0] > 1 else y
         if torch.is_grad_enabled():
             y = checkpoint(self.recomputed, y, use_reentrant=False)
@@ -118,6 +130,29 @@ def test_evaluation_in_mid_step_sees_the_steps_first_statistics(ranks):
         assert model.twice.num_batches_tracked == 10
 
     ranks(2, check)
+
+
+def test_passes_that_only_rank_0_can_count_are_warned_of(ranks):
+    def warned(how, is_compiled):
+        model = nn.Sequential(nn.Conv1d(3, 3, 1), nn.BatchNorm1d(3)).double()
+        opt = hs.torch.shard(model, torch.optim.SGD(model.parameters(), 0.1))
+        call = torch.compile(lambda x: model(x), backend="eager") if is_compiled else model
+        x = X[:8].chunk(2)[opt.mesh.rank]
+        with mock.patch.object(logging.getLogger("hpcshard"), "warning") as warning:
+            for _ in range(2):
+                with torch.no_grad():
+                    if how == "edit":
+                        model[1].running_mean += 1
+                    elif how:
+                        model(x if how == "own" else X)
+                opt.backward(call(x).tanh().mean())
+                opt.step()
+        return sum("only rank 0's reach" in one.args[1] for one in warning.call_args_list)
+
+    def check():
+        return [[warned(how, c) for how in (None, "edit", "alike", "own")] for c in (False, True)]
+
+    assert ranks(2, check)[0] == [[0, 0, 0, 1], [0, 1, 1, 1]]
 
 
 def test_a_model_that_runs_in_another_optimizers_step(ranks):
