@@ -81,10 +81,21 @@ class BufferTable:
             else:
                 buffer.data = values.to(buffer.device)
         elif buffer is not values:
-            for twin in (name, *(alias for alias, first in self.aliases.items() if first == name)):
-                module, key = self._place_of(twin)
-                vars(module).pop(key, None)  # It may have been a plain attribute so far.
-                module._buffers[key] = values
+            self._assign(name, values)
+
+    def replace(self, name: str, values: Tensor | None) -> None:
+        """As `set`, but the buffer's memory, which may be the script's data, is left alone."""
+        buffer = self.get(name)
+        if buffer is None or values is None or not (is_dense(buffer) and is_dense(values)):
+            self.set(name, values)
+        elif buffer.dtype != values.dtype or not buffer.equal(values := values.to(buffer.device)):
+            self._assign(name, values)
+
+    def _assign(self, name: str, values: Tensor | None) -> None:
+        for twin in (name, *(alias for alias, first in self.aliases.items() if first == name)):
+            module, key = self._place_of(twin)
+            vars(module).pop(key, None)  # It may have been a plain attribute so far.
+            module._buffers[key] = values
 
     def device_for(self, name: str) -> torch.device:
         """That of the buffer or, if it is None now, that of the weights."""

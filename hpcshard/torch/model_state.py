@@ -59,6 +59,8 @@ class ModelState:
         buffers = self._buffers.read()
         self._built = {name: _meta_of(buffer) for name, buffer in buffers.items()}
         self._broadcast = BufferBroadcast({}, engine)
+        self._own = buffers
+        """The tensors that were the buffers from the start, or that a step has put there."""
         for prefix, module in modules.items():
             warn_of_loose_state(module, prefix, self._replicas.warn)
         self._extra_states()
@@ -115,7 +117,14 @@ class ModelState:
             for name, value in () if is_first else extra.items():
                 self._set_extra_state(name, value)
         if self._broadcast.forms:
-            self._buffers.write(self._broadcast.share(buffers, parts))
+            own = {name: b for name, b in buffers.items() if b is self._own.get(name)}
+            for name, values in self._broadcast.share(own, parts).items():
+                if name in own:
+                    self._buffers.write({name: values})
+                elif place := self._buffers.find(name):  # The script has assigned it.
+                    place[0].replace(place[1], values)
+                    is_new = (now := place[0].get(place[1])) is not buffers.get(name)
+                    self._own[name] = now if is_new else None
             engine.device.synchronize()  # As the weights are, they are complete for any stream.
 
     def _share_non_persistent(self) -> None:

@@ -76,7 +76,7 @@ class RunningStats:
         self._weight = norms[0]._parameters.get("weight")
         self._passes: defaultdict[int, list[_Passes]] = defaultdict(list)
         """By the id of the engine whose step they belong to."""
-        self._watches, self._has_warned = watch, False
+        self._watches, self._has_warned, self._opened_in_eval = watch, False, False
         self._last: tuple[int, int] | None = None
         """The engine and number of the latest microbatch."""
         self.begin()
@@ -128,7 +128,10 @@ class RunningStats:
         """A pass opens a microbatch if it is the first with autograd, or in a `seeded` block."""
         is_next = torch.initial_seed() != self._seed
         is_first = not self._has_run and (torch.is_grad_enabled() or self._last is not None)
+        if self._opened_in_eval and module.training and self._last is None:
+            is_first = self._has_run or is_first  # That was a validation, and edits may follow it.
         if self._watches and (is_next or is_first) and self._is_plain_pass():
+            self._opened_in_eval = not module.training
             if self._last is None:
                 self.begin()
             elif self._has_run:  # Passes have followed the latest backward pass.
@@ -256,13 +259,14 @@ _hooks: list[RemovableHandle] = []
 
 
 def norms_of(model: nn.Module) -> list[Any]:
-    """Its layers that keep running statistics, on the device of the first."""
+    """Its layers that keep running statistics of their own, on the device of the first."""
     norms = [
-        (module, mean.device)
+        (module, mean)
         for module in model.modules()
         if isinstance(module, _NormBase) and (mean := module.running_mean) is not None
     ]
-    return [module for module, device in norms if device == norms[0][1]]
+    uses = Counter(id(mean) for _, mean in norms)
+    return [m for m, mean in norms if mean.device == norms[0][1].device and uses[id(mean)] == 1]
 
 
 def end_microbatch(own: RunningStats | None, engine: Engine, number: int) -> None:

@@ -258,3 +258,18 @@ def test_gradient_hooks_that_come_after_shard(ranks):
         tm.assert_close(model, reference)
 
     ranks(2, check)
+
+
+def test_data_that_a_model_keeps_as_a_buffer_is_not_overwritten(ranks):
+    def check():
+        model, data = nn.Linear(3, 3), torch.arange(12.0).view(4, 3)
+        model.register_buffer("last", torch.zeros(3))
+        opt = hs.torch.shard(model, torch.optim.SGD(model.parameters(), 0.1))
+        for step in range(2):
+            model.last = data[2 * step + opt.mesh.rank]
+            opt.backward(model(model.last).sum())
+            opt.step()
+            assert model.last.equal(data[2 * step])
+        assert data.flatten().tolist() == list(range(12))
+
+    ranks(2, check)

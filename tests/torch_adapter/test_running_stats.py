@@ -155,6 +155,25 @@ def test_passes_that_only_rank_0_can_count_are_warned_of(ranks):
     assert ranks(2, check)[0] == [[0, 0, 0, 1], [0, 1, 1, 1]]
 
 
+def test_an_edit_after_a_validation_that_autograd_records(ranks):
+    def check():
+        model = tm.built(lambda: nn.Sequential(nn.Conv1d(3, 3, 1), nn.BatchNorm1d(3)))
+        reference = copy.deepcopy(model)
+        opt = hs.torch.shard(model, torch.optim.SGD(model.parameters(), 0.0))
+        for _ in range(2):
+            for net in (model, reference):
+                net.eval()(X)
+                net.train()[1].running_var *= 0.5
+            for number, x in enumerate(X[:6].chunk(3)):
+                reference(x)
+                if number % opt.mesh.size == opt.mesh.rank:
+                    opt.backward(model(x).tanh().mean())
+            opt.step()
+        assert_equal(model.state_dict(), reference.state_dict(), 1e-12)
+
+    ranks(2, check)
+
+
 def test_a_model_that_runs_in_another_optimizers_step(ranks):
     def train(is_sharded):
         torch.manual_seed(0)
