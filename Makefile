@@ -18,7 +18,7 @@ export PATH := $(CURDIR)/$(MPI_WHEEL)/bin:$(PATH)
 export MPI4PY_LIBMPI := $(CURDIR)/$(MPI_WHEEL)/lib
 endif
 
-.PHONY: demo test test-sites cuda-mpi new-python lint bench bench-publish test-gpu bench-gpu clean
+.PHONY: demo test test-sites test-lowest cuda-mpi new-python lint bench bench-publish test-gpu bench-gpu clean
 
 demo: $(VENV)/installed $(MPI_WHEEL)
 	$(VENV)/bin/python examples/demo.py
@@ -31,6 +31,10 @@ test: $(VENV)/installed-dev $(MPI_WHEEL)
 SITES ?= tests/sites
 test-sites: $(VENV)/installed-dev $(MPI_WHEEL)
 	$(VENV)/bin/python -m pytest -n 2 --dist loadfile $(SITES) $(ARGS)
+
+# A quick pass on the oldest Python and libraries that setup.cfg allows.
+test-lowest: | $(VENV)/bin/python
+	CONDA=$(CONDA) .ci/lowest $(VENV)/lowest $(ARGS)
 
 # For the tests on the mock GPU, which are skipped without it. Only conda-forge has such a build.
 cuda-mpi: $(VENV)/cuda-mpi/bin/mpiexec

@@ -1,4 +1,4 @@
-"""Prints setup.cfg's lower bounds as exact versions, for `make test-lowest`: conda's, or pip's."""
+"""Prints setup.cfg's lower bounds as exact versions, for .ci/lowest: conda's, or pip's."""
 
 import configparser
 import re
