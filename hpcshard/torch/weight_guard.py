@@ -112,6 +112,9 @@ class WeightGuard:
         if self._modules and _has_compiled():
             self._finish(self._trained, "code from torch.compile cannot wait by itself")
             return
+        if not hasattr(torch._C, "_storage_Use_Count"):  # As in torch 2.6 for the CPU.
+            self._finish(self._trained, "this build of PyTorch cannot count a weight's views")
+            return
         with torch._C.DisableTorchFunctionSubclass():
             unguarded = {id(p): p for p in self._trained if not self._can_guard(p)}
         self._finish(unguarded.values(), "a tensor views it, or it is no plain Parameter")
