@@ -69,7 +69,7 @@ def _print_any_text() -> None:
         try:
             return codecs.lookup_error("surrogateescape")(error)
         except UnicodeError:
-            return codecs.backslashreplace_errors(error)
+            return codecs.lookup_error("backslashreplace")(error)
 
     codecs.register_error("hpcshard", escaped)
     if isinstance(sys.stdout, io.TextIOWrapper):
