@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from hpcshard.core.errors import HpcshardError
 from hpcshard.core.version import VERSION
@@ -65,7 +66,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _print_any_text() -> None:
     """In any locale: a path keeps its bytes, and a character that the locale lacks is escaped."""
 
-    def escaped(error: UnicodeError) -> tuple[str | bytes, int]:
+    def escaped(error: Any) -> tuple[str | bytes, int]:
         try:
             return codecs.lookup_error("surrogateescape")(error)
         except UnicodeError:
