@@ -27,6 +27,9 @@ from hpcshard.checkpoint.index import (
 from hpcshard.checkpoint.lease import claims_in
 from hpcshard.core.errors import HpcshardError
 
+SAVED_NAME = "hpcshard-has-saved"
+"""An empty file. It tells a run that lost its checkpoints from one killed before its first."""
+
 _OWN_FILE = re.compile(
     rf"(hpcshard-index{SUFFIX}\.json|{PART_NAME}-[0-9]{{5,}}{SUFFIX}\.h5)(\.partial)?"
     rf"|{optimizer_folder(OPTIMIZER_NAME, SUFFIX)}"

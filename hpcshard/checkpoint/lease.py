@@ -172,10 +172,11 @@ def claims_in(run: Path) -> dict[int, Path]:
     return {int(match[1]): run / match[0] for match in matches}
 
 
-def has_live_job(run: Path) -> bool:
-    """Whether one holds the lease. On another node, that takes a look at its heartbeat."""
+def live_token(run: Path) -> str | None:
+    """That of the live job's claim, if any. On another node, it takes a look at the heartbeat."""
     me = _this_process(NO_JOB) | _marks_of(run) | {"supervisor": ""}
-    return any(_live_holder(path, me, 1) is not None for path in claims_in(run).values())
+    holders = (_live_holder(path, me, 1) for path in claims_in(run).values())
+    return next((str(holder.get("token")) for holder in holders if holder is not None), None)
 
 
 def _live_holder(path: Path, me: dict[str, Any], proof: int) -> dict[str, Any] | None:

@@ -11,6 +11,7 @@ from typing import Any
 
 from hpcshard.checkpoint import folders
 from hpcshard.checkpoint.files import DamageError, UnreadableError, explained, make_folder
+from hpcshard.checkpoint.folders import SAVED_NAME
 from hpcshard.checkpoint.index import Index, optimizers_in, read_index
 from hpcshard.checkpoint.lease import NO_JOB, BatchJob, RunLease, require_shared
 from hpcshard.checkpoint.loading import load_checkpoint, on_first_rank, shared_arrays
@@ -20,9 +21,6 @@ from hpcshard.comm.consensus import Group
 from hpcshard.core.errors import HpcshardError, log
 from hpcshard.core.values import array_keys, decode
 from hpcshard.sharding.engine import Engine
-
-SAVED_NAME = "hpcshard-has-saved"
-"""An empty file. It tells a run that lost its checkpoints from one killed before its first."""
 
 _LAST_CHANCE_SECONDS = 2.0
 _FIRST_LOOK_SECONDS, _SLOWEST_LOOK_SECONDS = 0.005, 1.0
@@ -55,6 +53,8 @@ class RunFolder:
         """The further optimizers' folders in the checkpoint resumed from, until they are loaded."""
         self._run_state: dict[str, Any] = {}
         self._pending: BackgroundSave | None = None
+        self.token = ""
+        """That of the claim on the folder, once it is open."""
         self.resumed_step: int | None = None
         self.committed_step: int | None = None
         self._started_at, self._outages = 0.0, 0
@@ -67,9 +67,9 @@ class RunFolder:
         """Returns the `extra` of the checkpoint resumed from, or None for a fresh run."""
         try:
             checkpoints = on_first_rank(self._world, self._take_over)
-            proof = self._world.broadcast(self._lease.proof if self._lease else None)
+            claim, self.token = self._world.broadcast(self._lease.proof if self._lease else None)
             with self._world.failing_together():
-                require_shared(*proof)
+                require_shared(claim, self.token)
             extra = self._resume(checkpoints)
             self._saver = Saver(self._engine, self._sampler, snapshots=self._asynchronous)
         except BaseException:

@@ -11,12 +11,13 @@ from typing import Any
 from hpcshard.checkpoint.files import path_of
 from hpcshard.checkpoint.folders import step_folder
 from hpcshard.core.errors import HpcshardError
+from hpcshard.launch import requests
 from hpcshard.report.markup import legible
 from hpcshard.report.status import status_of
-from hpcshard.training import requests
 from hpcshard.training.status import last_launch_number
 
 _LOOK_SECONDS = 0.25
+_VISIBLE_SECONDS = 70.0  # NFS may deny a new file for a minute.
 _Facts = dict[str, Any]
 
 
@@ -39,13 +40,21 @@ def ask(args: argparse.Namespace, request: str, is_done: Callable[[_Facts, _Fact
     before = now = status_of(folder)
     if before["state"] != "running":
         raise HpcshardError(
-            f"{folder} has no live job: {_ending(now)}. A job that waits in a queue is the "
-            "scheduler's to cancel"
+            f"{folder} has no live job: {_ending(now)}. If `hpcshard launch` is relaunching it, "
+            "ask again soon. A job that waits in a queue is the scheduler's to cancel"
         )
     asked = None  # The launch that has the request. One that follows a crash must get it again.
+    unheard_since = time.monotonic()
     while now["state"] == "running" and not (asked and is_done(before, now)):
-        if asked != (launch := last_launch_number(folder)) and now["ranks"]:
-            asked = launch if requests.send(folder, request) else None
+        if asked == (launch := last_launch_number(folder)) or not now["ranks"]:
+            unheard_since = time.monotonic()
+        elif requests.send(folder, request):
+            asked, before = launch, now  # A resume may have taken the step back.
+        elif time.monotonic() - unheard_since > _VISIBLE_SECONDS:
+            raise HpcshardError(
+                f"the job in {folder} takes no requests, as when an earlier hpcshard has started "
+                "it. To have it save and end, send TERM to its `hpcshard launch`, or to a rank"
+            )
         if asked and args.no_wait:
             return 0
         time.sleep(_LOOK_SECONDS)
@@ -53,7 +62,8 @@ def ask(args: argparse.Namespace, request: str, is_done: Callable[[_Facts, _Fact
     if now["state"] not in ("running", "stopped", "finished") or now["checkpoint"] is None:
         raise HpcshardError(f"the job has ended before it could {request}: {_ending(now)}")
     print(step_folder(folder, now["checkpoint"]))
-    if request == requests.STOP and now["state"] == "stopped" and now["reason"] != requests.REASON:
+    is_stopped = request == requests.STOP and now["state"] == "stopped"
+    if is_stopped and now["reason"] != requests.REASON and not requests.has_unserved_stop(folder):
         raise HpcshardError(f"the job may be launched again, since {_ending(now)}")
     return 0
 

@@ -9,7 +9,7 @@ import argparse
 
 from hpcshard.cli.save import ask
 from hpcshard.cli.save import configure as configure
-from hpcshard.training import requests
+from hpcshard.launch import requests
 
 
 def run(args: argparse.Namespace) -> int:

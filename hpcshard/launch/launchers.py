@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from enum import Enum
+from itertools import takewhile
 from pathlib import Path
 from typing import Protocol
 
@@ -74,7 +75,8 @@ def find_launcher(given: str | None, scheduler: Scheduler) -> Launcher:
         )
     words = [program, *options]
     names = [Path(word).name if "=" not in word else "" for word in words]
-    if "srun" in names:
+    # After an mpiexec, srun is the value of an option such as -launcher-exec.
+    if "srun" in takewhile(lambda name: not name.startswith(("mpiexec", "mpirun")), names):
         split = names.index("srun") + 1
     else:
         split, kind = len(words), kind_of(words)

@@ -6,6 +6,7 @@ import shlex
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from hpcshard.checkpoint import outage
 from hpcshard.core.checks import counted
@@ -30,6 +31,7 @@ from hpcshard.launch.placement import (
     place,
     total_slots,
 )
+from hpcshard.launch.requests import has_unserved_stop
 from hpcshard.launch.schedulers.base import (
     STOP_BY_VARIABLE,
     JobState,
@@ -162,9 +164,11 @@ class Supervisor:
 
     def _after(self, outcome: Outcome, error: str) -> int | None:
         """Decide what follows a launch that did not finish."""
-        if any(status.is_final for status in outcome.statuses):
+        if any(it.is_final or has_unserved_stop(Path(it.folder)) for it in outcome.statuses):
+            if not outcome.is_planned:
+                say(f"failed with status {outcome.exit_status} while it was asked to stop")
             say("stopped by `hpcshard stop`. Run the same command to go on")
-            return STOPPED_EARLY
+            return STOPPED_EARLY if outcome.is_planned else outcome.exit_status
         job, state = self._scheduler.state(), self._state
         has_advanced = state.note(
             *outcome.statuses, planned_after=outcome.is_planned * outcome.seconds

@@ -6,9 +6,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from msgspec import UNSET
+
 from hpcshard.checkpoint.files import explained
 from hpcshard.checkpoint.folders import checkpoints_in
-from hpcshard.checkpoint.lease import claims_in, has_live_job
+from hpcshard.checkpoint.lease import claims_in, live_token
 from hpcshard.core.errors import HpcshardError
 from hpcshard.training.metrics import FILE_NAME, LONGEST_SECONDS, as_json, lines_backwards, parsed
 from hpcshard.training.status import Launch, last_launch
@@ -16,15 +18,19 @@ from hpcshard.training.status import Launch, last_launch
 _RECENT_STEPS = 200
 
 
-def launch_now(run: Path, last_line: dict[str, Any] | None) -> tuple[Launch | None, bool]:
-    """The last launch as it stands, and whether a job has the run. That job may be resuming."""
+def launch_now(run: Path, last_line: dict[str, Any] | None) -> tuple[Launch | None, str | None]:
+    """The last launch as it stands, and the live job's token. That job may still be resuming."""
     with explained("read", run):
-        is_alive = has_live_job(run)
+        token = live_token(run)
     if launch := last_launch(run):
         launch.catch_up(run, last_line)
-        if launch.state == "running" and not is_alive:
+        if launch.state == "running" and not _is_live(launch, token):
             launch.state = "killed"
-    return launch, is_alive
+    return launch, token
+
+
+def _is_live(launch: Launch, token: str | None) -> bool:
+    return token is not None and launch.claim in (token, UNSET)  # An earlier release wrote none.
 
 
 def status_of(run: Path) -> dict[str, Any]:
@@ -37,17 +43,17 @@ def status_of(run: Path) -> dict[str, Any]:
                 "passed to hpcshard.Run"
             )
         lines = _recent_lines(run)
-    launch, is_alive = launch_now(run, lines[0] if lines else None)
+    launch, token = launch_now(run, lines[0] if lines else None)
     checkpoint = max(checkpoints_in(run), default=None)
     step = max(lines[0]["step"] if lines else 0, checkpoint or 0)
     is_training = bool(launch and launch.state == "running")
-    if is_alive and not (launch and launch.state in ("running", "hung")):
+    if token and not (launch and launch.state in ("running", "hung") and _is_live(launch, token)):
         launch = None  # It is that of the job before.
     pace = _pace([line for line in lines if launch and line["step"] > launch.first_step])
     total = (launch and launch.total) or None
     facts = {
         "run": str(run),
-        "state": launch.state if launch else "running" if is_alive else "killed",
+        "state": launch.state if launch else "running" if token else "killed",
         "reason": launch and launch.reason,
         "step": step,
         "total": total,

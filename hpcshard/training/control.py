@@ -17,9 +17,9 @@ from hpcshard.core.checks import positive
 from hpcshard.core.clock import PHASES
 from hpcshard.core.errors import HpcshardError
 from hpcshard.core.records import HANG_TIMEOUT_VARIABLE, ResizeRequest
+from hpcshard.launch import requests
 from hpcshard.launch.placement import checked_request, describe_request
 from hpcshard.launch.schedulers.base import Scheduler, SchedulerError
-from hpcshard.training import requests
 from hpcshard.training.status import Ending, RunStatus
 from hpcshard.training.watchdog import Watchdog
 

@@ -7,8 +7,8 @@ import shutil
 from pathlib import Path
 
 from hpcshard.checkpoint.files import explained, make_folder, names_in, sync_folder
-from hpcshard.checkpoint.folders import checkpoints_at, checkpoints_in
-from hpcshard.checkpoint.index import read_index
+from hpcshard.checkpoint.folders import SAVED_NAME, checkpoints_at, checkpoints_in
+from hpcshard.checkpoint.index import file_name, optimizers_in, read_index
 from hpcshard.checkpoint.lease import RunLease
 from hpcshard.core.checks import listed
 from hpcshard.core.errors import HpcshardError
@@ -52,9 +52,13 @@ def fork(run: Path, new: Path, step: int | None) -> int:
             _link_tree(checkpoint, draft / checkpoint.name)
             if not checkpoint.exists():
                 raise HpcshardError(f"the run has just removed {checkpoint}. Fork a newer step")
+            _require_whole(draft / checkpoint.name, checkpoint)
+            (draft / SAVED_NAME).touch()
             _copy_records(run, draft)
             _end_at(draft, step, f"forked from {run}")
+            sync_folder(draft)
             draft.rename(new)
+            sync_folder(new.parent)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
     return step
@@ -68,8 +72,18 @@ def _checkpoint_of(run: Path, step: int | None) -> tuple[int, Path]:
     if step not in found:
         nearest = sorted(sorted(found, key=lambda saved: abs(saved - step))[:8])
         raise HpcshardError(f"{run} has no checkpoint of step {step}, but of {listed(nearest)}")
-    read_index(found[step])
+    _require_whole(found[step], found[step])
     return step, found[step]
+
+
+def _require_whole(folder: Path, checkpoint: Path) -> None:
+    """Raise unless `folder` has all the files that its index lists. It reads none of them."""
+    index = read_index(folder)
+    for name in (file_name(*file, index.suffix) for file in index.files()):
+        if not (folder / name).is_file():
+            raise HpcshardError(f"{checkpoint} lacks {name}. Choose another step")
+    for inner in optimizers_in(folder, index).values():
+        _require_whole(inner, checkpoint / inner.name)
 
 
 def _link_tree(source: Path, target: Path) -> None:
@@ -82,7 +96,9 @@ def _link_tree(source: Path, target: Path) -> None:
         try:
             os.link(path, target / path.name)
         except OSError:  # Another file system, or one without links.
-            shutil.copyfile(path, target / path.name)
+            with shutil.copyfile(path, target / path.name).open("r+b") as copy:
+                os.fsync(copy.fileno())
+    sync_folder(target)
 
 
 def _copy_records(run: Path, target: Path) -> None:

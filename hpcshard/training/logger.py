@@ -44,6 +44,7 @@ class RunLogger:
         traced: range,
         on_metrics: Callable[[dict[str, Any]], object] | None,
         scheduler: Scheduler,
+        claim: str,
     ) -> None:
         step, clock, comms = engine.steps_taken, engine.clock, engine.comms
         self._engine, self._status, self._world = engine, status, comms.world
@@ -74,6 +75,7 @@ class RunLogger:
                 batch=self._dealer.settings["batch"] if self._dealer else None,
                 scheduler=scheduler.name or None,
                 job=scheduler.job_id or None,
+                claim=claim,
                 deadline=None,
                 first_step=step,
                 began=now,

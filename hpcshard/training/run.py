@@ -157,6 +157,7 @@ class Run:
                 traced=self._traced,
                 on_metrics=self._on_metrics,
                 scheduler=self._scheduler,
+                claim=self._folder.token,
             )
             self._control = JobControl(world, status, self._signals, self._scheduler)
             threads.callback(self._control.close)

@@ -27,8 +27,8 @@ from hpcshard.core.records import (
     write_record,
 )
 from hpcshard.launch.placement import AvailableHosts
+from hpcshard.launch.requests import Requests
 from hpcshard.training.metrics import WarnOnce
-from hpcshard.training.requests import Requests
 
 AXES = ("data", "sharding", "pipeline")
 LAUNCHES, _STOP_RECORD = "launches", "stop.json"
@@ -72,6 +72,8 @@ class Launch(msgspec.Struct, kw_only=True):
     """The samples of a step, if the run has a sampler."""
     scheduler: str | UnsetType | None = UNSET
     job: str | UnsetType | None = UNSET
+    claim: str | UnsetType = UNSET
+    """The token of its claim on the folder. It tells this launch from a later one that resumes."""
     deadline: _Number | UnsetType | None = UNSET
     """The Unix time at which its allocation ends."""
     total: _Count | UnsetType = UNSET
@@ -206,7 +208,7 @@ class RunStatus:
         """Write the ending down, in each file's own form."""
         state, step, reason, resize, is_final = ending
         if self.requests:
-            self.requests.close()
+            self.requests.close(keeps_stop=not is_final and state != "finished")
         if self.launch:
             self.launch.state, self.launch.reason = state, reason
             self.write_launch()

@@ -146,6 +146,14 @@ def test_each_mpiexec_gets_its_own_syntax(placed):
         placed("slurm-wlm 24.11.5", 1)
 
 
+def test_an_mpiexec_that_names_srun_in_an_option_is_no_srun(tmp_path):
+    program = tmp_path / "mpiexec"
+    program.write_text("#!/bin/sh\necho HYDRA\n")
+    program.chmod(0o755)
+    found = find_launcher(f"{program} -launcher-exec /usr/bin/srun", FixedHosts([]))
+    assert found.command([Host("a", 2)], tmp_path / "hosts")[3] == "-f"
+
+
 def test_a_wrapper_whose_launcher_is_missing_is_refused():
     with pytest.raises(HpcshardError, match=r"cannot run the launcher .*no-such-launcher"):
         find_launcher("env X=1 no-such-launcher", FixedHosts([]))

@@ -20,7 +20,7 @@ class Requests:
     def __init__(self, run: Path) -> None:
         self._path, self._taken, self._next_poll = run / _NAME, 0, 0.0
         self._pending: set[str] = set()
-        self.close()
+        self.close(keeps_stop=False)
         # NFS may go on denying a new file for a minute, but shows new content at the next open.
         with contextlib.suppress(OSError):
             self._path.touch()
@@ -29,7 +29,7 @@ class Requests:
         if time.monotonic() >= self._next_poll:
             self._next_poll = time.monotonic() + _POLL_SECONDS
             with contextlib.suppress(OSError):
-                *lines, _ = self._path.read_text("ascii", "replace").split("\n")
+                lines = _lines(self._path)
                 self._pending.update(lines[self._taken :])
                 self._taken = len(lines)
         return request in self._pending
@@ -40,9 +40,23 @@ class Requests:
         self._pending.discard(request)
         return has_come
 
-    def close(self) -> None:
-        with contextlib.suppress(OSError):
-            self._path.unlink()
+    def close(self, *, keeps_stop: bool) -> None:
+        """A stop that the launch has not served can be kept, for the supervisor to find."""
+        if not (keeps_stop and has_unserved_stop(self._path.parent)):
+            with contextlib.suppress(OSError):
+                self._path.unlink()
+
+
+def has_unserved_stop(run: Path) -> bool:
+    """Whether the run's last launch was asked to stop, but then ended for another reason."""
+    try:
+        return STOP in _lines(run / _NAME)
+    except OSError:
+        return False
+
+
+def _lines(path: Path) -> list[str]:
+    return path.read_text("ascii", "replace").split("\n")[:-1]
 
 
 def send(run: Path, request: str) -> bool:
