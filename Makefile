@@ -18,7 +18,7 @@ export PATH := $(CURDIR)/$(MPI_WHEEL)/bin:$(PATH)
 export MPI4PY_LIBMPI := $(CURDIR)/$(MPI_WHEEL)/lib
 endif
 
-.PHONY: demo test test-sites test-lowest cuda-mpi new-python lint bench bench-publish test-gpu bench-gpu clean
+.PHONY: demo test test-sites test-lowest schedulers cuda-mpi new-python lint bench bench-publish test-gpu bench-gpu clean
 
 demo: $(VENV)/installed $(MPI_WHEEL)
 	$(VENV)/bin/python examples/demo.py
@@ -29,12 +29,15 @@ test: $(VENV)/installed-dev $(MPI_WHEEL)
 
 # The slow tests on real schedulers and in other Python environments. Name files in SITES.
 SITES ?= tests/sites
-test-sites: $(VENV)/installed-dev $(MPI_WHEEL)
+test-sites: $(VENV)/installed-dev $(MPI_WHEEL) $(VENV)/mpi/openmpi
 	$(VENV)/bin/python -m pytest -n 2 --dist loadfile $(SITES) $(ARGS)
 
 # A quick pass on the oldest Python and libraries that setup.cfg allows.
 test-lowest: | $(VENV)/bin/python
 	CONDA=$(CONDA) .ci/lowest $(VENV)/lowest $(ARGS)
+
+# For those tests: Slurm 24.11 and Grid Engine, unpacked from Debian's packages. It needs root.
+schedulers: $(VENV)/slurm-24 $(VENV)/grid-engine
 
 # For the tests on the mock GPU, which are skipped without it. Only conda-forge has such a build.
 cuda-mpi: $(VENV)/cuda-mpi/bin/mpiexec
@@ -94,6 +97,12 @@ $(VENV)/cuda-mpi/bin/mpiexec: | $(VENV)/bin/python
 
 $(VENV)/new-python/bin/python: | $(VENV)/bin/python
 	$(CONDA_CREATE) --prefix $(CURDIR)/$(VENV)/new-python 'python=3.12'
+
+$(VENV)/slurm-24: | $(VENV)/bin/python
+	tests/sites/fetch-slurm-24 $@
+
+$(VENV)/grid-engine: | $(VENV)/installed-dev
+	PYTHONPATH=tests $(VENV)/bin/python -m support.grid_engine
 
 $(VENV)/mpi/%: | $(VENV)/bin/python
 	$(PIP) --ignore-installed --no-warn-script-location --prefix $@ $*

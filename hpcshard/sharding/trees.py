@@ -125,6 +125,12 @@ class ParamTree:
             self._form = map_names(lambda _: 0, params)
             self._gives_jax = any(map(is_jax, leaves.values()))
             arrays = {name: _parameter(name, leaf) for name, leaf in leaves.items()}
+            for name, array in arrays.items() if self._gives_jax else ():
+                if is_native(array) and (shown := to_jax(array.ravel()[:0]).dtype) != array.dtype:
+                    raise HpcshardError(
+                        f"parameter {name!r} is {array.dtype}, but JAX would get it as {shown}. "
+                        "Convert it, or enable jax_enable_x64"
+                    )
         dtypes = {name: array.dtype for name, array in arrays.items() if is_native(array)}
         self._complex = {name: dtype for name, dtype in dtypes.items() if dtype in _PART_OF}
         return arrays | {name: _as_pairs(arrays[name]) for name in self._complex}
@@ -170,6 +176,8 @@ class ParamTree:
         # Copies, since a leaf may be the view of another weight.
         arrays = {name: to_native(f"parameter {name!r}", leaf) for name, leaf in leaves.items()}
         arrays = {name: a.copy() if is_native(a) else a for name, a in arrays.items()}
+        if lossy := [n for n, a in arrays.items() if np.iscomplexobj(a) and n not in self._complex]:
+            raise HpcshardError(f"{listed(lossy)} is real, but a complex array came for it")
         for name, array in arrays.items():
             self._views[name] = array
 
@@ -217,7 +225,7 @@ class ParamTree:
                 f"gradient {name!r} is {array.dtype} {array.shape}, but its parameter is "
                 f"{weight.dtype} {weight.shape}"
             )
-        if self._conjugate is None and (self._takes_jax or self._gives_jax):
+        if self._conjugate is None and jax_trees():  # It may have become NumPy's since.
             raise HpcshardError(
                 f"gradient {name!r} is complex, and JAX's is the conjugate of the one that descent "
                 "needs. Pass conjugate=True to ShardedOptimizer for gradients as jax.grad gives "

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import io
+import itertools
 import json
 import runpy
 import sys
@@ -61,7 +62,7 @@ def test_complex_gradients_need_their_convention_and_then_train_as_in_torch(rank
             return [np.array(leaf) for leaf in spectral.leaves(opt.params)]
 
         with jax.enable_x64(True):
-            for convert, change in [(np.array, lambda g: g), (jax.numpy.array, np.array)]:
+            for convert, change in itertools.product([np.array, jax.numpy.array], repeat=2):
                 with pytest.raises(hs.HpcshardError, match="Pass conjugate=True"):
                     run(convert, None, change)
             return run(jax.numpy.array, True), run(np.array, False, np.conj)

@@ -38,7 +38,7 @@ REQUESTS = {
 def started(release):
     obstacle = slurm.obstacle()
     if release and not release.exists():
-        obstacle = f"run tests/sites/fetch-slurm-24 {release}"
+        obstacle = f"{release} is missing (`make schedulers` fetches it)"
     if obstacle:
         (pytest.fail if os.environ.get("REQUIRE_SLURM") else pytest.skip)(f"no Slurm: {obstacle}")
     cluster = slurm.Cluster(release, GPUS)

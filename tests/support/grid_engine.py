@@ -99,7 +99,7 @@ def fetch():
 def obstacle():
     """Why no cell can start here, or None."""
     if not UNPACKED.is_dir():
-        return f"{UNPACKED} is missing (`make grid-engine` fetches it)"
+        return f"{UNPACKED} is missing (`make schedulers` fetches it)"
     if missing := [it for it in ("nsenter", "ip") if not shutil.which(it, path=SYSTEM_PATH)]:
         return f"{', '.join(missing)} not installed"
     trial = subprocess.run([*CONTAINED, "--net", "--uts", "true"], capture_output=True, text=True)
