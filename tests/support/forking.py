@@ -119,6 +119,8 @@ def _become(fds, arguments, environment, folder, places):
         os.dup2(fd, place)
         os.close(fd)
     os.close(network)
+    # The server's remembers whether its own file could seek.
+    sys.stdout = open(1, "w", closefd=False)  # noqa: SIM115
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(folder)
