@@ -158,7 +158,8 @@ class OptimizerState:
         """Collective. Compares their number and the step counts, but not the values."""
         replicas, updates = self._engine.comms.replicas, self._engine.counters.updates
         own = sum(fused.edits for fused in self._fused), xxhash.xxh3_64_intdigest(updates.data)
-        if (rank := replicas.first_rank_with(own != replicas.broadcast(own))) is not None:
+        rows = replicas.allgather_rows(np.array(own, np.uint64))
+        for rank in np.flatnonzero((rows != rows[0]).any(axis=1)):
             raise HpcshardError(
                 f"rank {rank} has not made the same edits of opt.state as rank 0, but each holds "
                 "only its share. Make every edit on all ranks, and resume from a checkpoint"

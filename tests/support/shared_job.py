@@ -30,6 +30,7 @@ def on_first(count, function, *arguments):
     if not takes_part:
         return None
     default_mesh.cache_clear()
+    gc.collect()  # Or earlier tests' meshes would keep their communicators for good.
     gc.freeze()  # Or each search for schedulers would walk all that torch has imported.
     with mock.patch("hpcshard.comm.mesh.comm_world", lambda: world):
         result = function(*arguments)

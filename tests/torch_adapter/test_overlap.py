@@ -335,12 +335,15 @@ assert found == train(False)
 
 def test_a_model_that_is_dropped_after_a_step_is_freed(ranks):
     def check():
+        hooks = torch.nn.modules.module._global_forward_pre_hooks
+        others = set(hooks)  # Of models that earlier tests have left alive.
         model, opt = tm.sharded(overlap=True, **OPTIONS)
         tm.sharded_step(model, opt, 0)
+        assert hooks.keys() - others
         reference = weakref.ref(model)
         del model, opt
         gc.collect()
-        assert reference() is None and not torch.nn.modules.module._global_forward_pre_hooks
+        assert reference() is None and not hooks.keys() - others
 
     ranks(2, check)
 
