@@ -44,7 +44,9 @@ def recipe(model, optimizer, adamw):
 def _state_bytes(optimizers):
     """Of each parameter that has state here."""
     states = (state for optimizer in optimizers for state in optimizer.state.values())
-    return [sum(value.nbytes for value in state.values()) for state in states]
+    # A subclass only stands in for the slices of a fused rule.
+    held = (state for state in states if all(type(v) is torch.Tensor for v in state.values()))
+    return [sum(value.nbytes for value in state.values()) for state in held]
 
 
 def hpcshard(model, dtype, adamw, count, optimizer="adamw", presum=None, **options):

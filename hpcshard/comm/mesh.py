@@ -128,12 +128,12 @@ class Mesh:
         self.rank: int = members.group.rank
         self.size: int = members.group.size
         self.local_rank: int = members.local_rank
-        self.world: Intracomm = _primed(members.group.split(0, self.rank).comm)
         world = members.group.split(0, key)
         members.group.comm.Free()
         self._comms = comms = split_along_axes(
             world, grid, presum, members.node, members.device, choice
         )
+        self.world: Intracomm = _primed(world.split(0, self.rank).comm)
         self.replicas: Intracomm = _primed(comms.replicas.split(0, 0).comm)
         self.data: Intracomm = _primed(comms.data.split(0, 0).comm)
         self.sharding: Intracomm = _primed(comms.sharding.split(0, 0).comm)

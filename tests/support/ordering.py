@@ -7,7 +7,7 @@ TOGETHER = {
     "cuda": ("cuda/",),
 }
 """Each of these stays on one worker, or both would pay for its imports and its ranks."""
-FIRST = ("launch/test_real_slurm", *TOGETHER, "launch/", "released/", "test_packaging")
+FIRST = ("sites/test_real_slurm.py", *TOGETHER, "launch/", "released/", "test_packaging")
 """Long ones. Begun late, one would leave the other worker idle. The first mostly waits."""
 
 
