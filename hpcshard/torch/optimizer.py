@@ -345,10 +345,8 @@ class TorchOptimizer(Optimizer):
         finally:
             hooks.forget_step()
             self.__checks.knows_scale = False
-        # So that autograd refuses stale graphs. Torch 2.4 takes only one tensor at a time.
-        trained = self.__trained.values()
-        for some in trained if torch.__version__ < "2.5" else [trained]:
-            torch.autograd.graph.increment_version(some)
+        # So that autograd refuses stale graphs.
+        torch.autograd.graph.increment_version(self.__trained.values())
         if self.__module.guard:
             self.__module.guard.check_step(skipped=result.skipped)
         if not result.skipped:

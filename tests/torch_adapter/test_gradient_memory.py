@@ -17,6 +17,7 @@ import hpcshard as hs
 from hpcshard.sharding.bucketer import GradBucketer
 from hpcshard.torch import malloc
 from support import torch_models as tm
+from support.pool import Ranks
 
 GLIBC = tuple(map(int, platform.libc_ver()[1].split(".")[:2])) if platform.libc_ver()[1] else ()
 
@@ -84,8 +85,16 @@ def test_a_bad_gradient_among_small_ones_is_named(ranks):
     ranks(2, check)
 
 
+@pytest.fixture
+def fresh_ranks():
+    """Their heaps have no holes from other tests, which a gradient would try one by one."""
+    job = Ranks(torch=True)
+    yield job
+    job.finish()
+
+
 @pytest.mark.skipif(GLIBC < (2, 35), reason="older C libraries map every large block afresh")
-def test_a_large_tied_gradient_takes_no_fresh_pages(ranks):
+def test_a_large_tied_gradient_takes_no_fresh_pages(fresh_ranks):
     def check():
         table = nn.Embedding(40_000, 256)
         opt, faults = hs.torch.shard(table, torch.optim.SGD(table.parameters(), 0.1)), []
@@ -96,7 +105,7 @@ def test_a_large_tied_gradient_takes_no_fresh_pages(ranks):
             opt.step()
         assert min(faults) < table.weight.nbytes / resource.getpagesize() / 10
 
-    ranks(1, check)
+    fresh_ranks(1, check)
 
 
 @pytest.mark.skipif(not GLIBC, reason="it is about glibc's heap")
