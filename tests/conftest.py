@@ -1,10 +1,10 @@
 import gc
-import os
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from support import launcher, slurm
+from support.optional import skip_unless_required
 from support.pool import Ranks
 
 settings.register_profile(
@@ -54,8 +54,7 @@ def mpiexec():
 @pytest.fixture(scope="module")
 def cluster():
     if obstacle := slurm.obstacle():
-        give_up = pytest.fail if os.environ.get("REQUIRE_SLURM") else pytest.skip
-        give_up(f"no real Slurm: {obstacle}")
+        skip_unless_required("REQUIRE_SLURM", f"no real Slurm: {obstacle}")
     cluster = slurm.Cluster()
     try:
         cluster.start()

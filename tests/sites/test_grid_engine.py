@@ -1,10 +1,9 @@
 """The template and the supervisor, on a real Grid Engine with two hosts."""
 
-import os
-
 import pytest
 
 from support import grid_engine, jobs
+from support.optional import skip_unless_required
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -12,8 +11,7 @@ pytestmark = pytest.mark.timeout(900)
 @pytest.fixture
 def cell():
     if obstacle := grid_engine.obstacle():
-        give_up = pytest.fail if os.environ.get("REQUIRE_GRID_ENGINE") else pytest.skip
-        give_up(f"no real Grid Engine: {obstacle}")
+        skip_unless_required("REQUIRE_GRID_ENGINE", f"no real Grid Engine: {obstacle}")
     cell = grid_engine.Cell()
     try:
         cell.wait_until_ready()

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from support import jobs, launcher, slurm
+from support.optional import skip_unless_required
 from support.slurm import BatchJob
 
 pytestmark = pytest.mark.timeout(600)
@@ -40,7 +41,7 @@ def started(release):
     if release and not release.exists():
         obstacle = f"{release} is missing (`make schedulers` fetches it)"
     if obstacle:
-        (pytest.fail if os.environ.get("REQUIRE_SLURM") else pytest.skip)(f"no Slurm: {obstacle}")
+        skip_unless_required("REQUIRE_SLURM", f"no Slurm: {obstacle}")
     cluster = slurm.Cluster(release, GPUS)
     try:
         cluster.start()

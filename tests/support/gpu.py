@@ -31,9 +31,9 @@ def environment():
     if ON_HARDWARE:
         return _HARDWARE
     if obstacle := job.obstacle():
-        import pytest
+        from support.optional import skip_unless_required
 
-        (pytest.fail if os.environ.get("REQUIRE_CUDA_MPI") else pytest.skip)(obstacle)
+        skip_unless_required("REQUIRE_CUDA_MPI", obstacle)
     return job.environment()
 
 
