@@ -13,6 +13,7 @@ from hpcshard.checkpoint.saving import Save, Saver
 from hpcshard.checkpoint.warm_start import WeightsReport, start_from
 from hpcshard.checkpoint.weights import read_weights as read_weights
 from hpcshard.comm.consensus import Group
+from hpcshard.core.trial import for_reading, for_writing
 from hpcshard.sharding.engine import Engine, Trainable, engine_of
 
 
@@ -26,7 +27,7 @@ def save(dir: PathLike, opt: Trainable, extra: Any = None) -> None:
     """
     with _collective("save", opt) as engine:
         world = engine.comms.world
-        path = agreed_path(world, "dir", dir)
+        path = for_writing(agreed_path(world, "dir", dir))
         Saver(engine).capture(path, extra, snapshot=False).complete(world, Save.commit)
 
 
@@ -39,7 +40,7 @@ def load(dir: PathLike, opt: Trainable) -> Any:
     """
     with _collective("load", opt) as engine:
         world = engine.comms.world
-        path = agreed_path(world, "dir", dir)
+        path = world.broadcast(for_reading(agreed_path(world, "dir", dir)))
         return load_checkpoint(on_first_rank(world, lambda: checkpoints_at(path)[-1]), engine)[1]
 
 

@@ -184,11 +184,12 @@ class Pruner:
         self._run, self._keep, self._keep_every = run, keep, keep_every
         self._known: set[int] = set()
 
-    def prune(self, saved: int, skipped: int) -> None:
+    def prune(self, saved: int, skipped: int, trusted: int | None = None) -> None:
         """Step `saved` must be committed, and is the first of the `keep`.
 
         If its last steps were `skipped`, the update before them may be the cause. So one
-        checkpoint from before that update stays too, or else the oldest.
+        checkpoint from before that update stays too, or else the oldest. So does the newest
+        that is no later than step `trusted`.
         """
         present = set(map(int, _STEP_LINE.findall("/".join(["", *os.listdir(self._run), ""]))))  # noqa: PTH208
         new = present - self._known
@@ -196,8 +197,11 @@ class Pruner:
         self._known.update(s for s in new if _counts_as_checkpoint(step_folder(self._run, s)))
         older = sorted((step for step in self._known if step < saved), reverse=True)
         sound = next((step for step in older if step < saved - skipped), min(older, default=None))
+        spared = [sound] if skipped else []
+        if trusted is not None and trusted < saved:
+            spared.append(next((step for step in older if step <= trusted), None))
         for step in older[self._keep - 1 :]:
-            if (self._keep_every and step % self._keep_every == 0) or (skipped and step == sound):
+            if (self._keep_every and step % self._keep_every == 0) or step in spared:
                 continue
             if not (path := step_folder(self._run, step)).is_symlink():
                 _retire(path, path)

@@ -57,6 +57,9 @@ class RunFolder:
         """That of the claim on the folder, once it is open."""
         self.resumed_step: int | None = None
         self.committed_step: int | None = None
+        self.trusted_step: int | None = None
+        """That of the last clean audit, if the run has audits. One checkpoint up to it is kept."""
+        self._trusted_at_save: int | None = None
         self._started_at, self._outages = 0.0, 0
         self.saved_step: int | None = None
         """The newest step saved, being saved or resumed from."""
@@ -230,6 +233,7 @@ class RunFolder:
         assert self._saver is not None, "the run folder is not open"
         self._started_at, step = time.monotonic(), self._engine.steps_taken
         self._outages = self._lease.outages if self._lease else 0
+        self._trusted_at_save = self.trusted_step  # A resume knows of no later audit.
         in_background = self._asynchronous and not wait
         path = folders.step_folder(self._path, step)
         save = self._saver.capture(
@@ -266,7 +270,7 @@ class RunFolder:
             self._confirm_lease()
             _note_saved(self._path)
             try:
-                self._pruner.prune(save.index.step, save.index.skipped)
+                self._pruner.prune(save.index.step, save.index.skipped, self._trusted_at_save)
             except OSError as error:
                 log.warning("hpcshard: cannot remove an old checkpoint: %s", error)
 

@@ -20,6 +20,7 @@ from hpcshard.checkpoint.torch_weights import tensors_in, weight_copy
 from hpcshard.core.checks import listed
 from hpcshard.core.dtypes import HostArray
 from hpcshard.core.errors import HpcshardError
+from hpcshard.core.trial import for_reading
 from hpcshard.core.values import dtype_named, is_native, known_dtype
 
 Getters: TypeAlias = dict[str, Callable[[], HostArray]]
@@ -72,7 +73,7 @@ def read_weights(path: PathLike) -> Mapping[str, HostArray]:
             shards, an .h5, .safetensors or .npz file, or a .pt, .pth, .bin or .ckpt file that
             torch's weights-only loader takes.
     """
-    source = path_of("path", path)
+    source = for_reading(path_of("path", path))
     with explained("read", source):
         is_file = source.is_file()
         is_foreign = is_file or (source.is_dir() and not _is_own_folder(source))

@@ -82,7 +82,7 @@ def run(args: argparse.Namespace) -> int:
         hang_timeout=None if timeout is None else positive("--hang-timeout", timeout),
         grace=positive("--grace", args.grace),
         hold=non_negative("--hold", args.hold),
-        command=_checked_command(args.command, is_here=args.launcher is None),
+        command=checked_command(args.command, "launch --np 2", is_here=args.launcher is None),
     )
     try:
         return _supervise(options, args)
@@ -98,8 +98,7 @@ def _supervise(options: Options, args: argparse.Namespace) -> int:
         scheduler.use_gpus()
     flux_run = FluxRun.named_by(args.launcher) if isinstance(scheduler, Flux) else None
     launcher = flux_run or find_launcher(args.launcher, scheduler)
-    # Without an allocation the default is 1, so that the bits depend on neither --np nor the host.
-    threads = args.threads or _threads_from_environment() or scheduler.cpus_per_rank or 1
+    threads = args.threads or threads_for(scheduler)
     folder = StateFolder(args.state_dir, scheduler, options.command, threads)
     try:
         return scheduler.exit_status(Supervisor(options, scheduler, launcher, folder).run())
@@ -120,11 +119,11 @@ def _time_limit(text: str | None) -> float:
     return total
 
 
-def _checked_command(words: list[str], *, is_here: bool) -> list[str]:
+def checked_command(words: list[str], example: str, *, is_here: bool) -> list[str]:
     """A launcher of the user's may start a container, which alone has the command."""
     command = words[1:] if words[:1] == ["--"] else words
     if not command:
-        raise HpcshardError("no command to run. Try: hpcshard launch --np 2 -- python train.py")
+        raise HpcshardError(f"no command to run. Try: hpcshard {example} -- python train.py")
     if is_here and shutil.which(command[0]) is None:
         hint = "Activate its environment, or give its full path"
         if Path(command[0]).is_file():
@@ -167,9 +166,10 @@ def _scheduler(args: argparse.Namespace, ranks: RankRange) -> Scheduler:
     return FixedHosts([Host("localhost", slots)])
 
 
-def _threads_from_environment() -> int | None:
+def threads_for(scheduler: Scheduler) -> int:
+    """Without an allocation the default is 1, so that the bits depend on neither ranks nor host."""
     for name in THREAD_VARIABLES:
         outermost = os.environ.get(name, "").partition(",")[0].strip()
         if outermost.isdecimal() and int(outermost):
             return int(outermost)
-    return None
+    return scheduler.cpus_per_rank or 1

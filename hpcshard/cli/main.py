@@ -14,6 +14,7 @@ from hpcshard.core.errors import HpcshardError
 from hpcshard.core.version import VERSION
 
 COMMANDS = {
+    "check": "test whether a script keeps its bits when it is stopped and resized",
     "launch": "run a job, and relaunch it on whatever nodes there are",
     "template": "print a batch script for Slurm or another scheduler",
     "doctor": "check this machine or allocation for common faults",

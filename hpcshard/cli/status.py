@@ -43,5 +43,7 @@ def _rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
         "on": facts["ranks"]
         and f"{counted(facts['ranks'], 'rank')}, {counted(facts['nodes'], 'node')}",
         "checkpoint": "none" if saved is None else f"step {saved:,}",
+        "audits": None if (passed := facts["audits_passed"]) is None else f"{passed:,} passed",
+        "set aside": ", ".join(facts["hosts_set_aside"]),
     }
     return [(name, legible(value)) for name, value in rows.items() if value]

@@ -60,6 +60,10 @@ class Group:
     def allgather(self, value: T) -> list[T]:
         return self.comm.allgather(value)
 
+    def all_to_all(self, values: Sequence[T]) -> list[T]:
+        """Send each rank its value, and return what each has sent."""
+        return self.comm.alltoall(values)
+
     def allgather_rows(self, row: HostArray) -> HostArray:
         """Every rank's row, stacked. No pickling, so that it is cheap enough for every step."""
         rows = np.empty((self.size, row.size), row.dtype)

@@ -28,7 +28,8 @@ from hpcshard.comm.runtime import (
 from hpcshard.comm.signals import keeping_usr1
 from hpcshard.core.checks import one_of, whole_number
 from hpcshard.core.errors import HpcshardError
-from hpcshard.core.grid import Grid
+from hpcshard.core.grid import Grid, UnfitRanksError
+from hpcshard.core.trial import current_trial
 from hpcshard.device.select import bind_device
 
 if TYPE_CHECKING:
@@ -103,7 +104,12 @@ class Mesh:
         members = assemble(comm, device)
         group = members.group
         with group.failing_together():
-            grid = Grid.fit(group.size, data=data, sharding=sharding, pipeline=pipeline)
+            try:
+                grid = Grid.fit(group.size, data=data, sharding=sharding, pipeline=pipeline)
+            except UnfitRanksError as error:
+                if trial := current_trial():  # The check then launches on a fitting number.
+                    trial.note_multiple(error.multiple)
+                raise
             presum = None if presum is None else whole_number("presum", presum)
         by_node = presum is not None and data is None and sharding is None
         facts = {"presum": presum, **vars(grid), "grouping by node": by_node}

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 from hpcshard.comm.consensus import CollectiveCheck, Group
 from hpcshard.comm.routes import Teams
@@ -40,6 +40,9 @@ class ProcessGroups:
     reducers: WeakValueDictionary[int, Any] = field(default_factory=WeakValueDictionary)
     """Those of the mesh's optimizers, by numbers from `serials`. Each may serve another's round."""
     serials: Iterator[int] = field(default_factory=itertools.count)
+    engines: WeakSet[Any] = field(default_factory=WeakSet)
+    audits: list[Any] = field(default_factory=list)
+    """That of the step under way, if it has one. It covers all the mesh's optimizers."""
 
     def check_same_collective(self, call: str) -> None:
         """Open a public collective: raises on every rank unless all have reached `call`."""

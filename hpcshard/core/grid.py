@@ -6,6 +6,14 @@ from hpcshard.core.checks import whole_number
 from hpcshard.core.errors import HpcshardError
 
 
+class UnfitRanksError(HpcshardError):
+    """A mesh needs a multiple of `multiple` ranks."""
+
+    def __init__(self, message: str, multiple: int = 1) -> None:
+        super().__init__(message)
+        self.multiple = multiple
+
+
 @dataclass(frozen=True)
 class Grid:
     """Positions count through sharding first, then data, then pipeline.
@@ -31,9 +39,11 @@ class Grid:
         if ranks % fixed or (complete and ranks != fixed):
             shape = " x ".join(f"{name}={length}" for name, length in given.items())
             need = str(fixed) if complete else f"a multiple of {fixed}"
-            raise HpcshardError(
+            raise UnfitRanksError(
                 f"a mesh of {shape} needs {need} ranks, but the job has {ranks}. "
-                "Launch that many, or change the mesh: an axis left unset takes the remaining ranks"
+                "Launch that many, or change the mesh: an axis left unset takes the remaining "
+                "ranks",
+                fixed,
             )
         rest = ranks // fixed
         return cls(

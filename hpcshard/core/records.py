@@ -11,7 +11,7 @@ import re
 import uuid
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
@@ -71,6 +71,18 @@ def _is_shallow(value: Any, levels: int) -> bool:
     return levels > 0 and all(_is_shallow(item, levels - 1) for item in items)
 
 
+class RankOnHost(NamedTuple):
+    """A process, as messages name it."""
+
+    rank: int
+    host: str
+    task: int
+    """Its number in the whole job, of which a mesh may be a part."""
+
+    def __str__(self) -> str:
+        return f"rank {self.rank} on {self.host}"
+
+
 class Status(msgspec.Struct, frozen=True, rename={"resize": "wish"}):
     """What a run last told its supervisor."""
 
@@ -91,6 +103,8 @@ class Status(msgspec.Struct, frozen=True, rename={"resize": "wish"}):
     """The file system that held the folder."""
     is_final: bool | msgspec.UnsetType = msgspec.UNSET
     """Set if the user stopped it, with `hpcshard stop`."""
+    faulty: list[RankOnHost] | msgspec.UnsetType = msgspec.UNSET
+    """Set if an audit has found that these compute wrongly."""
 
 
 class Mailbox:

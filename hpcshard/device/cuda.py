@@ -206,10 +206,15 @@ class CudaDevice:
         self._launch("add_squares", values.dtype, grid, (bins, values, np.int64(blocks)))
 
     def checksum(self, array: Array) -> int:
+        kernels = array.dtype if array.dtype in NAME_OF else np.dtype(np.float32)
+        if (array.nbytes | array.data.ptr) % VECTOR_BYTES:
+            padded = self.zeros(round_up(array.nbytes, VECTOR_BYTES), np.dtype(np.uint8))
+            self.assign(padded[: array.nbytes], array.view(np.uint8))
+            array = padded
         total, vectors = self.zeros(1, np.dtype(np.uint64)), array.nbytes // VECTOR_BYTES
         most = _NORM_GRID_PER_MULTIPROCESSOR * self._properties["multiProcessorCount"]
         grid = min(-(-vectors // THREADS), most)
-        self._launch("checksum", array.dtype, grid, (total, array, np.int64(vectors)))
+        self._launch("checksum", kernels, grid, (total, array, np.int64(vectors)))
         return int(self.download(total)[0])
 
     def update(self, formula: Formula, operands: Operands, rows: Array, table: Array) -> None:

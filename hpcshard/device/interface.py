@@ -191,7 +191,7 @@ class Device(Protocol):
         """
 
     def checksum(self, array: Array) -> int:
-        """64 bits of a whole number of blocks, which only devices of one kind agree on."""
+        """64 bits of a flat array of any dtype, which only devices of one kind agree on."""
 
     def update(self, formula: Formula, operands: Operands, rows: Array, table: Array) -> None:
         """Scale, clip, update and cast in one pass.

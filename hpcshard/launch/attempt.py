@@ -58,15 +58,20 @@ class LauncherProcess:
     """A running launcher, in a session of its own, so that Ctrl-C reaches only the supervisor.
 
     No lasting thread copies its output: a killed supervisor would send one TERM for each of its
-    threads, and on a second, Open MPI's launcher exits and leaves its ranks running.
+    threads, and on a second, Open MPI's launcher exits and leaves its ranks running. If it
+    `is_quiet`, its output is dropped, and its errors are kept only for `error_text`.
     """
 
-    def __init__(self, command: list[str], environment: dict[str, str]) -> None:
+    def __init__(
+        self, command: list[str], environment: dict[str, str], *, is_quiet: bool = False
+    ) -> None:
+        self._is_quiet = is_quiet
         try:
             self._process = subprocess.Popen(
                 command,
                 env=environment,
                 stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL if is_quiet else None,
                 stderr=subprocess.PIPE,
                 start_new_session=True,
                 preexec_fn=_end_with_supervisor,
@@ -143,7 +148,7 @@ class LauncherProcess:
         if not (chunk := os.read(self._pipe.fileno(), 1 << 16)):
             self._pipe.close()
         self._stderr = (self._stderr + chunk)[-_KEPT_BYTES:]
-        if sys.stderr:  # None under `2>&-`.
+        if sys.stderr and not self._is_quiet:  # None under `2>&-`.
             with suppress(OSError):
                 sys.stderr.buffer.write(chunk)
                 sys.stderr.buffer.flush()

@@ -9,7 +9,7 @@ import msgspec
 
 from hpcshard.core.checks import counted, listed, whole_number
 from hpcshard.core.errors import HpcshardError
-from hpcshard.core.records import ResizeRequest
+from hpcshard.core.records import RankOnHost, ResizeRequest
 
 MOST_RANKS = 1_000_000
 _MOST_QUICK_RESIZES = 3
@@ -70,6 +70,17 @@ def survivors_first(before: Sequence[Host], now: Sequence[Host]) -> list[Host]:
     """The hosts of `now`: those of `before` in their old order, and then the new ones."""
     order = {host.name: index for index, host in enumerate(before)}
     return sorted(now, key=lambda host: order.get(host.name, len(order)))
+
+
+def host_of(rank: RankOnHost, hosts: Sequence[Host]) -> str:
+    """The name of a rank's host in its launch, which need not be what the host calls itself."""
+
+    def short(name: str) -> str:
+        return name.rpartition("@")[2].partition(".")[0].lower()
+
+    by_task = [host.name for host in hosts for _ in range(host.slots)]
+    likeliest = [*by_task[rank.task : rank.task + 1], *by_task]  # A launcher may deal otherwise.
+    return next((name for name in likeliest if short(name) == short(rank.host)), likeliest[0])
 
 
 def checked_request(ranks: object) -> ResizeRequest:

@@ -28,6 +28,7 @@ from hpcshard.launch.placement import (
     Host,
     RankRange,
     describe_request,
+    host_of,
     place,
     total_slots,
 )
@@ -85,6 +86,11 @@ class Supervisor:
             self._reaper.sweep()
             if not self._will_return:
                 self._folder.remove()
+            elif hosts := self._state.set_aside:
+                try:
+                    self._scheduler.exclude(hosts)
+                except SchedulerError as error:
+                    say(f"the job may be given {', '.join(hosts)} again, to leave idle: {error}")
 
     def _launch_once(self) -> int | None:
         self._running = self._wait_for_hosts()
@@ -133,7 +139,8 @@ class Supervisor:
         return outcome, process.error_text()
 
     def _place(self) -> list[Host]:
-        self._usable = [host for host in self._scheduler.hosts() if host.name not in self._lost]
+        unusable = {*self._lost, *self._state.set_aside}
+        self._usable = [host for host in self._scheduler.hosts() if host.name not in unusable]
         return place(self._state.resize, self._options.ranks, self._usable)
 
     def _publish_hosts(self, mailbox: Mailbox) -> None:
@@ -164,6 +171,10 @@ class Supervisor:
 
     def _after(self, outcome: Outcome, error: str) -> int | None:
         """Decide what follows a launch that did not finish."""
+        ranks = (rank for status in outcome.statuses for rank in status.faulty or ())
+        if faulty := list(dict.fromkeys(host_of(rank, self._running) for rank in ranks)):
+            say(f"setting {', '.join(faulty)} aside: an audit has found it at fault")
+            self._state.set_aside += faulty
         if any(it.is_final or has_unserved_stop(Path(it.folder)) for it in outcome.statuses):
             if not outcome.is_planned:
                 say(f"failed with status {outcome.exit_status} while it was asked to stop")
@@ -222,6 +233,9 @@ class Supervisor:
         if outcome.no_relaunch and not gone:
             say(f"giving up: {outcome.no_relaunch}")
             return 1
+        if left and left <= {*state.set_aside} and not self._scheduler.is_batch:
+            say("giving up: no other host is left")
+            return outcome.exit_status or 1
         if outcome.exit_status in _BAD_COMMAND and not has_ever_run and not gone:
             say(f"giving up: status {outcome.exit_status} means that the command line is wrong")
             return outcome.exit_status
@@ -306,6 +320,8 @@ class Supervisor:
             if placed := self._place():
                 return placed
             slots = counted(total_slots(self._usable), "slot")
+            if aside := self._state.set_aside:
+                slots += f" without {', '.join(aside)}"
             shortage = f"the hosts have {slots}, but the job needs at least {least}"
             if self._scheduler.has_allocation:  # It cannot grow, so waiting is no use.
                 if self._running:

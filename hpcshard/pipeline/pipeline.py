@@ -1,6 +1,7 @@
 """The public pipeline: a model as a list of layers, together with its sharded optimizer."""
 
 import copy
+import dataclasses
 import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -43,6 +44,7 @@ from hpcshard.pipeline.stage import (
     StageLayer,
     Training,
 )
+from hpcshard.sharding.audit import Audit
 from hpcshard.sharding.engine import StepResult
 from hpcshard.sharding.optimizer import EngineOwner
 from hpcshard.sharding.rules import Rule
@@ -133,10 +135,10 @@ class Pipeline(EngineOwner):
             load: Microbatch -> `(inputs, target)`. Only the first and last stages call it.
         """
         microbatches, executor = self._prepare("step", microbatches, load)
-        shared = self._chunks, self._last_chunk, microbatches, load, self._objective
-        training = Training(*shared, self._engine, self._schedule == "zero-bubble", self._recompute)
         try:
-            self._run(executor, training.work(), microbatches)
+            training = self._train(executor, microbatches, load)
+            for audit in self._comms.audits:
+                self._audit(audit, microbatches[:1], load)
         except HpcshardError:
             self._engine.discard_step()
             raise
@@ -170,6 +172,22 @@ class Pipeline(EngineOwner):
         # fsum is exact, so the layout cannot matter, but it refuses opposite infinities.
         total = math.fsum(terms) if all(map(math.isfinite, terms)) else sum(terms)
         return total / math.fsum(size for size, _ in weighted) if terms else math.nan
+
+    def _train(self, executor: Executor, microbatches: list[Microbatch], load: Load) -> Training:
+        shared = self._chunks, self._last_chunk, microbatches, load, self._objective
+        training = Training(*shared, self._engine, self._schedule == "zero-bubble", self._recompute)
+        self._run(executor, training.work(), microbatches)
+        return training
+
+    def _audit(self, audit: Audit, first: list[Microbatch], load: Load) -> None:
+        """Each extra microbatch goes through the stages by itself, after the step's own."""
+        firsts = self._comms.replicas.allgather(first) if audit.is_due else []
+        for source in audit.extras(takes_part=bool(first)):
+            if "audit" not in self._executors:
+                self._executors["audit"] = self._new_executor("audit", 1)
+            # Copies, whose `rng` has not been drawn from.
+            extra = [] if source is None else list(map(dataclasses.replace, firsts[source]))
+            self._train(self._executors["audit"], extra, load)
 
     def _build(
         self,
@@ -251,7 +269,7 @@ class Pipeline(EngineOwner):
 
     def _new_executor(self, mode: str, microbatches: int) -> Executor:
         comms = self._comms
-        make = partial(training_graph, self._schedule) if mode == "step" else evaluation_graph
+        make = evaluation_graph if mode == "evaluate" else partial(training_graph, self._schedule)
         graph = make(comms.pipeline.size, self._last_chunk + 1, microbatches)
         replicas = comms.replicas if self._engine.meets_every_round and mode == "step" else None
         executor = Executor(

@@ -13,10 +13,12 @@ from hpcshard.core.checks import is_scalar, listed, non_negative
 from hpcshard.core.dtypes import Array, Gradients
 from hpcshard.core.errors import HpcshardError
 from hpcshard.core.microbatch import Microbatch, random_stream, stream_of
+from hpcshard.core.undo import unchanged
 from hpcshard.device.interface import Device
 from hpcshard.pipeline.executor import Work, error_in
-from hpcshard.pipeline.p2p import Weighted, normalized
+from hpcshard.pipeline.p2p import Weighted, as_tuple, normalized
 from hpcshard.pipeline.schedules import BACKWARD, FORWARD, REPORT, WEIGHTS, task_name
+from hpcshard.sharding.audit import Result
 from hpcshard.sharding.bucketer import GradBucketer
 from hpcshard.sharding.engine import Engine
 from hpcshard.sharding.state import Stateful
@@ -156,6 +158,8 @@ class StageLayer:
         for key in _buffers_of(self.layer):
             dump, restore = partial(self._buffer, key), partial(self._restore, engine.device, key)
             engine.buffers[f"{self.name}.{key}"] = Stateful(dump, restore)
+        if _buffers_of(self.layer):
+            engine.undo.append(lambda: unchanged(_buffers_of(self.layer)))
 
     def put(self, gradients: Gradients, bucketer: GradBucketer, device: Device) -> None:
         # A CPU takes each gradient while it is in cache, and frees it. A GPU packs many at once.
@@ -349,6 +353,8 @@ class Training(_StageWork):
             return {"saved": [x]}
         keep = not self.recompute
         y, kept = self.chunks[chunk].forward(x, self.microbatches[k], training=True, keep=keep)
+        if not is_last:
+            self._note(k, Result(False, chunk), y)
         if self.recompute:
             return {"activation": y, "saved": [x]}
         return {"saved": [*kept, y]} if is_last else {"activation": y, "saved": kept}
@@ -385,6 +391,7 @@ class Training(_StageWork):
             if score and self.objective.holder:
                 take(self.objective.holder, own)
             gradient = layers.backward(saved, gradient, take)
+        self._note(k, Result(True, -chunk), gradient)
         gradient = Weighted(gradient, self.weights[k]) if is_weighted else gradient
         return {"gradient": gradient, "loss": score, "deferred": deferred}
 
@@ -394,16 +401,24 @@ class Training(_StageWork):
                 reduce(*deferred.pop(0))
         return {}
 
+    def _note(self, k: int, result: Result, value: Activation) -> None:
+        """What a chunk hands on, by which an audit tells the stage that is at fault."""
+        for audit in self.engine.comms.audits if k == 0 else ():
+            with audit.recording():
+                audit.note(result, self.engine.device, as_tuple(value))
+
     @contextlib.contextmanager
     def _round(self, chunk: int, k: int) -> Iterator[TakeGradients]:
         weight = self.weights[k] if k < len(self.weights) else 0.0
-        bucketer, device = self.engine.begin_round(weight, chunk), self.engine.device
-        try:
-            yield lambda layer, gradients: layer.put(gradients, bucketer, device)
-        except Exception:
-            self.engine.end_round()  # The other replicas are in this round too.
-            raise
-        self.engine.end_round()
+        audits = self.engine.comms.audits
+        with audits[0].recording() if audits and k == 0 else contextlib.nullcontext():
+            bucketer, device = self.engine.begin_round(weight, chunk), self.engine.device
+            try:
+                yield lambda layer, gradients: layer.put(gradients, bucketer, device)
+            except Exception:
+                self.engine.end_round()  # The other replicas are in this round too.
+                raise
+            self.engine.end_round()
 
 
 @dataclass

@@ -11,7 +11,7 @@ from msgspec import to_builtins
 
 from hpcshard.core.clock import PHASES
 from hpcshard.core.dtypes import HostArray
-from hpcshard.report.status import launch_now
+from hpcshard.report.status import audits_of, launch_now
 from hpcshard.report.steps import Steps, read_steps
 from hpcshard.training.metrics import LONGEST_SECONDS, as_json
 from hpcshard.training.status import Launch, read_launches
@@ -243,6 +243,7 @@ def facts_of(report: Report) -> dict[str, Any]:
         ],
         "restarts": [asdict(restart) for restart in restarts],
         "slow_ranks": [asdict(slow) for slow in report.slow_ranks],
+        **audits_of(last),
         "launches": [{"launch": n, **to_builtins(launch)} for n, launch in report.launches.items()],
         "unread_lines": steps.unread_lines,
     }

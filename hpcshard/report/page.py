@@ -47,7 +47,7 @@ def page_of(report: Report) -> str:
     title = tag("title", f"{legible(report.run.name)}: hpcshard report")
     body = tag(
         "main",
-        _header(report),
+        _header(report, facts),
         _headlines(facts),
         (tag("section", tag("h2", name), part) for name, part in _sections(report, facts).items()),
         tag("footer", quoted(str(report.run)), f" · hpcshard {VERSION}"),
@@ -56,7 +56,7 @@ def page_of(report: Report) -> str:
     return f"<!doctype html>\n{tag('html', head, tag('body', body), lang='en')}\n"
 
 
-def _header(report: Report) -> Markup:
+def _header(report: Report, facts: Mapping[str, Any]) -> Markup:
     state: Content = None
     if last := report.last_launch:
         state = tag(
@@ -64,11 +64,17 @@ def _header(report: Report) -> Markup:
             tag("b", quoted(last.state.capitalize()), class_="state"),
             f" {mesh_of(Size(last.ranks, last.mesh))} on {many(last.nodes, 'node')}",
             f" · last step at {moment(last.time)}",
+            None
+            if (passed := facts["audits_passed"]) is None
+            else f" · {many(passed, 'audit')} passed",
             (" · ", quoted(last.reason)) if last.reason else None,
         )
     unread = report.steps.unread_lines
     warning = tag("p", f"{many(unread, 'line')} of {FILE_NAME} could not be read.", class_="alarm")
-    return tag("header", tag("h1", quoted(report.run.name)), state, warning if unread else None)
+    hosts = ", ".join(facts["hosts_set_aside"])
+    aside = tag("p", "Set aside after a failed audit: ", quoted(hosts), class_="alarm")
+    title = tag("h1", quoted(report.run.name))
+    return tag("header", title, state, aside if hosts else None, warning if unread else None)
 
 
 def _headlines(facts: Mapping[str, Any]) -> Markup:

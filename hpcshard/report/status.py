@@ -33,6 +33,15 @@ def _is_live(launch: Launch, token: str | None) -> bool:
     return token is not None and launch.claim in (token, UNSET)  # An earlier release wrote none.
 
 
+def audits_of(launch: Launch | None) -> dict[str, Any]:
+    """What a run's last launch tells of all its audits."""
+    passed = launch.audits_passed if launch else UNSET
+    return {
+        "audits_passed": None if passed is UNSET else passed,
+        "hosts_set_aside": (launch and launch.hosts_set_aside) or [],
+    }
+
+
 def status_of(run: Path) -> dict[str, Any]:
     """What `hpcshard status --json` prints."""
     with explained("read", run):
@@ -46,6 +55,7 @@ def status_of(run: Path) -> dict[str, Any]:
     launch, token = launch_now(run, lines[0] if lines else None)
     checkpoint = max(checkpoints_in(run), default=None)
     step = max(lines[0]["step"] if lines else 0, checkpoint or 0)
+    audits = audits_of(launch)
     is_training = bool(launch and launch.state == "running")
     if token and not (launch and launch.state in ("running", "hung") and _is_live(launch, token)):
         launch = None  # It is that of the job before.
@@ -67,6 +77,7 @@ def status_of(run: Path) -> dict[str, Any]:
         "ranks": launch and launch.ranks,
         "nodes": launch and launch.nodes,
         "checkpoint": checkpoint,
+        **audits,
         "time": round(time.time(), 3),
     }
     return dict(as_json("the status", facts))

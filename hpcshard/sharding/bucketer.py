@@ -1,7 +1,7 @@
 """Checks one microbatch's gradients as they arrive, and fills buckets with them."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
 from typing import NamedTuple, Protocol
 
@@ -138,6 +138,8 @@ class GradBucketer:
         """False if this rank has no microbatch, or one of weight 0."""
         self.arrived: set[int] = set()
         """The tensors whose gradients have come."""
+        self.observer: Callable[[Bucket, Array], None] | None = None
+        """Shown each bucket that has gradients, before it is submitted."""
         self._submitted, self._next_progress = 0, 0.0
         self._missing = {bucket.index: len(bucket.segments) for bucket in self._buckets}
         self._large: dict[int, Array] = {}
@@ -243,6 +245,8 @@ class GradBucketer:
             self._pack(bucket, [(0, self._large.pop(bucket.index))])
         buffer, large = self._buffers.pop(bucket.index, None), self._large.pop(bucket.index, None)
         data = buffer.view(bucket.travelling, bucket.dtype) if buffer else large
+        if self.observer and data is not None:
+            self.observer(bucket, data)
         self._sink.submit(bucket, data, self._weights, buffer)
 
     def _pack(

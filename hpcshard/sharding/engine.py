@@ -17,6 +17,7 @@ from hpcshard.core.checks import is_scalar, non_negative
 from hpcshard.core.clock import Clock
 from hpcshard.core.dtypes import DTYPES, Array, Gradients
 from hpcshard.core.errors import HpcshardError
+from hpcshard.core.undo import Undo
 from hpcshard.device.interface import Device
 from hpcshard.device.select import device_for
 from hpcshard.sharding.assignment import Assignment
@@ -41,7 +42,7 @@ from hpcshard.sharding.reduce_scatter import (
     OrderedReduceScatter,
     ReduceScatter,
 )
-from hpcshard.sharding.reducer import Reducer, Stage1Reducer, Stage2Reducer
+from hpcshard.sharding.reducer import DroppedRounds, Reducer, Rounds, Stage1Reducer, Stage2Reducer
 from hpcshard.sharding.rules import WHOLE, Rule, comparable, learning_rate, update_rule_of
 from hpcshard.sharding.settings import MIB, Settings
 from hpcshard.sharding.state import Counters, ResumeHistory, SlotShards, Stateful
@@ -141,13 +142,15 @@ class Engine:
             scatter = _reduce_scatter(context, shard, settings, slices)
         reducer = Stage1Reducer if settings.stage == 1 else Stage2Reducer
         self._reducer: Reducer = reducer(context, shard, scatter)
+        self._dropped = DroppedRounds(context)
 
         self.params = Params(self.views({name: name for name in flat.params}), device)
         self.slice_index, self.hash_of = flat.slice_index, flat.hash_of
         self.slots, self.owned = slots.slots, slots.owned
         self.read, self.write = slots.read, slots.write
         """These four give checkpoints this rank's slices. See SlotShards."""
-        self.meets_every_round = self._reducer.meets_every_round
+        self.gradient_sums = shard.settled_sums
+        """This rank's slice of a bucket's, for `step_checks`."""
         scaling = settings.loss_scale
         scale = scaling.init_scale if isinstance(scaling, LossScale) else scaling
         self.counters = Counters(0, np.zeros(len(layout.tensors), np.int64), scale)
@@ -175,6 +178,8 @@ class Engine:
         """Each is collective over the replicas, and ends a step."""
         self.on_discard: list[Callable[[], None]] = []
         """Each drops the gradients that a framework still has of a step that is given up."""
+        self.undo: list[Undo] = []
+        """Each takes back what an audit's extra microbatch does to a model, as to its buffers."""
         self.save_checks: list[Callable[[], None]] = [
             functools.partial(require_equal_replicas, flat, comms)
         ]
@@ -185,6 +190,20 @@ class Engine:
         for bucket in layout.updated_buckets:
             slots.seed_master(bucket)
         device.synchronize()
+        comms.engines.add(self)
+
+    @property
+    def is_auditing(self) -> bool:
+        """Whether microbatches are now an audit's extra ones, which count for nothing."""
+        return bool(self.comms.audits) and self.comms.audits[0].is_extra
+
+    @property
+    def meets_every_round(self) -> bool:
+        return self._rounds.meets_every_round
+
+    @property
+    def _rounds(self) -> Rounds:
+        return self._dropped if self.comms.audits and self.is_auditing else self._reducer
 
     def views(self, names: Mapping[str, str]) -> Mapping[str, Array]:
         """The weights that have these `names`, by their keys. With overlap, a WaitingViews."""
@@ -207,32 +226,42 @@ class Engine:
         except HpcshardError as error:
             self.refuse(error)
         with self._all_or_nothing(collective=self.meets_every_round):
-            bucketer = self._reducer.begin(weight, 0, checked=checked is not None)
+            bucketer = self.begin_round(weight, checked=checked is not None)
             if checked is None:
-                self._reducer.end(self._put_each(grads, bucketer))
+                self._rounds.end(self._put_each(grads, bucketer))
             else:
                 bucketer.put_checked(checked)
-                self._reducer.end()
+                self._rounds.end()
             self.record_microbatch(weight, loss)
 
-    def begin_round(self, weight: float, chunk: int = 0) -> GradBucketer:
+    def begin_round(self, weight: float, chunk: int = 0, *, checked: bool = True) -> GradBucketer:
         """For adapters, which `put` a microbatch's gradients into the result as they are made."""
-        return self._reducer.begin(weight, chunk, checked=True)
+        bucketer = self._rounds.begin(weight, chunk, checked=checked)
+        for audit in self.comms.audits:
+            bucketer.observer = audit.observer(self.layout, self.device)
+        return bucketer
 
     def end_round(self) -> None:
-        self._reducer.end()
+        self._rounds.end()
 
     def record_microbatch(self, weight: float, loss: Any) -> None:
         """Once for each, whatever the number of chunks and so of rounds."""
+        if self.is_auditing:
+            return
         # An array may be reused by the caller. Copying one on the device costs no wait.
         self._shard.microbatches.append((weight, loss.copy() if hasattr(loss, "copy") else loss))
 
     def refuse(self, error: HpcshardError) -> None:
         """In place of a microbatch: raise `error` on every replica, and lose nothing."""
-        self._reducer.refuse(error)
+        self._rounds.refuse(error)
 
     def step(self, rules: Sequence[Rule] | None = None) -> StepResult:
         """Collective. `rules` stands in for the settings', for adapters whose users change them."""
+        if self.is_auditing:
+            raise HpcshardError(
+                "opt.step() came during an audit's extra microbatch. Let the loop over the step's "
+                "microbatches run to its end, and step after it"
+            )
         self.mark_start()
         with self._all_or_nothing(collective=True):
             if self._overlap:
@@ -407,7 +436,7 @@ class Engine:
                 del item  # Or it would live on while the next gradient is computed.
         except BaseException:
             if not self.meets_every_round:  # No other rank is left waiting.
-                self._reducer.end()
+                self._rounds.end()
                 self._reducer.clear()
             raise
         return None

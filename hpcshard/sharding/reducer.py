@@ -13,8 +13,8 @@ from hpcshard.sharding.layout import Bucket
 from hpcshard.sharding.reduce_scatter import GradShard, ReduceScatter
 
 
-class Reducer(Protocol):
-    """Replicas may bring different numbers of microbatches to a step."""
+class Rounds(Protocol):
+    """Takes microbatches, one at a time."""
 
     meets_every_round: bool
     """Whether `begin` and `end` wait for other replicas."""
@@ -28,11 +28,18 @@ class Reducer(Protocol):
     def refuse(self, error: HpcshardError) -> None:
         """In place of a round: raise `error` on all who would be in it, and lose nothing."""
 
+
+class Reducer(Rounds, Protocol):
+    """Replicas may bring different numbers of microbatches to a step."""
+
     def complete(self) -> None:
         """Wait until all replicas are at the step. The shard then has the sums. Collective."""
 
     def leave(self) -> None:
         """Wait until all replicas have given the step up. Collective."""
+
+    def meet_for_audit(self) -> None:
+        """Wait until no replica has a round left. Those that are at the step then stand by."""
 
     def has_gradients(self) -> bool:
         """Whether a round has begun since the last `clear`."""
@@ -46,9 +53,10 @@ class Intent(IntEnum):
 
     AT_STEP = 0
     LEAVING = 1  # It gives the step up.
-    CHECKED = 2  # It has a microbatch whose gradients are known to fit.
-    STREAMING = 3  # It has one whose gradients are checked as they come.
-    REFUSED = 4
+    AT_AUDIT = 2
+    CHECKED = 3  # It has a microbatch whose gradients are known to fit.
+    STREAMING = 4  # It has one whose gradients are checked as they come.
+    REFUSED = 5
 
 
 class MicrobatchHeader(NamedTuple):
@@ -115,6 +123,10 @@ class Stage2Reducer:
     def leave(self) -> None:
         self._serve(Intent.LEAVING)
 
+    def meet_for_audit(self) -> None:
+        with self._context.clock.reduce:
+            self._serve(Intent.AT_AUDIT)
+
     def has_gradients(self) -> bool:
         return self._has_begun
 
@@ -156,6 +168,11 @@ class Stage2Reducer:
         if (intents == Intent.REFUSED).any():
             self._replicas.raise_if_any(refusal)
         active = np.flatnonzero(intents >= Intent.CHECKED)
+        if not active.size and (intents == Intent.AT_AUDIT).any():
+            if intent == Intent.AT_AUDIT:
+                return None
+            self._context.comms.audits[0].stand_by()
+            return self._agree(intent)
         deciding = active if active.size else slice(None)
         if np.ptp(reducers[deciding]) or np.ptp(chunks[deciding]):
             raise HpcshardError(
@@ -213,6 +230,37 @@ class Stage1Reducer(Stage2Reducer):
     def clear(self) -> None:
         self._local.filled.clear()
         super().clear()
+
+
+class DroppedRounds:
+    """Implements Rounds and BucketSink for an audit's extra microbatch, which no sum gets."""
+
+    meets_every_round = sends_data = False
+
+    def __init__(self, context: ReduceContext) -> None:
+        self._context = context
+        self._open: list[GradBucketer] = []
+
+    def begin(self, weight: float, chunk: int, *, checked: bool) -> GradBucketer:
+        weights = [weight] * self._context.comms.replicas.size
+        self._open = [GradBucketer(self._context, chunk, weights, self)]
+        return self._open[0]
+
+    def end(self, failure: HpcshardError | None = None) -> None:
+        self._open.pop().finish()
+        if failure:
+            raise failure
+
+    def refuse(self, error: HpcshardError) -> None:
+        raise error
+
+    def submit(
+        self, bucket: Bucket, data: Array | None, weights: Sequence[float], buffer: Buffer | None
+    ) -> None:
+        self._context.pool.give_back(buffer)
+
+    def drain(self) -> None:
+        """Nothing is left under way."""
 
 
 class LocalSum:

@@ -81,7 +81,7 @@ class BufferTable:
             else:
                 buffer.data = values.to(buffer.device)
         elif buffer is not values:
-            self._assign(name, values)
+            self.assign(name, values)
 
     def replace(self, name: str, values: Tensor | None) -> None:
         """As `set`, but the buffer's memory, which may be the script's data, is left alone."""
@@ -89,9 +89,10 @@ class BufferTable:
         if buffer is None or values is None or not (is_dense(buffer) and is_dense(values)):
             self.set(name, values)
         elif buffer.dtype != values.dtype or not buffer.equal(values := values.to(buffer.device)):
-            self._assign(name, values)
+            self.assign(name, values)
 
-    def _assign(self, name: str, values: Tensor | None) -> None:
+    def assign(self, name: str, values: Tensor | None) -> None:
+        """Make this very tensor the buffer."""
         for twin in (name, *(alias for alias, first in self.aliases.items() if first == name)):
             module, key = self._place_of(twin)
             vars(module).pop(key, None)  # It may have been a plain attribute so far.

@@ -1,5 +1,6 @@
 """Loads a Sampler's microbatches, from a map-style data set or from streams."""
 
+import io
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -7,12 +8,14 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 from hpcshard.core.checks import listed, whole_number
 from hpcshard.core.errors import HpcshardError
 from hpcshard.core.microbatch import Microbatch
+from hpcshard.sharding.audit import Audit
 from hpcshard.torch import workers
 from hpcshard.torch.seeding import all_seeded as all_seeded
 from hpcshard.torch.seeding import built_seeded as built_seeded
@@ -73,12 +76,18 @@ class Loader:
         """
         microbatches = self._sampler.at(step)
         share, is_stale = len(microbatches), self._source.is_stale(step)
+        audit = next((audit for audit in self._dealer.comms.audits if audit.is_due), None)
         for place, microbatch in enumerate(microbatches):
-            if self._next != (step, place, share) or (is_stale and not place):
-                self._source.start(_Order(self._dealer, step, place))
-            self._next = None  # Unknown, should loading fail.
-            batch = self._source.take(microbatch)
-            self._next = (step, place + 1, share) if place + 1 < share else (step + 1, 0, share)
+            if audit and place >= share:
+                batch = self._source.take_extra(microbatch, audit)
+            else:
+                if self._next != (step, place, share) or (is_stale and not place):
+                    self._source.start(_Order(self._dealer, step, place))
+                self._next = None  # Unknown, should loading fail.
+                batch = self._source.take(microbatch)
+                self._next = (step, place + 1, share) if place + 1 < share else (step + 1, 0, share)
+                if audit and not place:
+                    self._source.offer(batch, audit)
             with seeded(microbatch):
                 yield batch
 
@@ -168,6 +177,16 @@ class _IndexedSource:
     def take(self, microbatch: Microbatch) -> Any:
         return next(self._batches)
 
+    def offer(self, batch: Any, audit: Audit) -> None:
+        """Any rank can load any microbatch."""
+
+    def take_extra(self, microbatch: Microbatch, audit: Audit) -> Any:
+        """In a worker of its own, if the others are loaded in workers: they have read ahead."""
+        options = self._options | {"persistent_workers": False, "sampler": [microbatch]}
+        options["num_workers"] = min(self._loader.num_workers, 1)
+        (batch,) = workers.start(workers.loader_of(self._microbatches, **options))
+        return batch
+
     def _new_loader(self) -> DataLoader[Any]:
         return workers.loader_of(self._microbatches, sampler=self._order, **self._options)
 
@@ -249,6 +268,18 @@ class _StreamSource:
         if position:
             self.positions[microbatch.number] = position
         return batch
+
+    def offer(self, batch: Any, audit: Audit) -> None:
+        """Another rank would have to read this one's stream from the start of its epoch."""
+        torch.save(batch, file := io.BytesIO())
+        self._attachment = len(audit.attached)
+        audit.attached.append(file.getvalue())
+
+    def take_extra(self, microbatch: Microbatch, audit: Audit) -> Any:
+        def here(storage: Any, place: str) -> Any:
+            return storage if place == "cpu" else storage.cuda()
+
+        return torch.load(io.BytesIO(audit.received[self._attachment]), here, weights_only=False)
 
 
 class _OfStreams:

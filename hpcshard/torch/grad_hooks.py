@@ -211,7 +211,7 @@ class GradHooks:
             self._engine.end_round()
         number = self._assignment.number(self._comms.replicas.rank, self._rounds)
         end_microbatch(self._stats, self._engine, number)
-        self._rounds += 1
+        self._rounds += not self._engine.is_auditing
         failure = self._packer.failure
         self._reset_microbatch()
         self.has_microbatches = True

@@ -4,7 +4,7 @@ That is its buffers, running statistics and extra state, and what the run froze 
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch.nn.utils import prune
 from hpcshard.core.checks import listed
 from hpcshard.core.dtypes import HostArray
 from hpcshard.core.errors import HpcshardError
+from hpcshard.core.undo import unchanged
 from hpcshard.sharding.engine import Engine
 from hpcshard.sharding.state import MODEL, Stateful
 from hpcshard.torch import running_stats
@@ -79,6 +80,7 @@ class ModelState:
         engine.on_start.append(self._note_flags)
         engine.after_step.append(self._finish_step)
         engine.on_discard.append(self._forget_step)
+        engine.undo.append(partial(self._undone, is_on_stream=watch))
         engine.save_checks.append(self._update_aliases)
         self._aliases: dict[str, str] = {}
         self._update_aliases()
@@ -89,6 +91,23 @@ class ModelState:
 
     def _forget_step(self) -> None:
         running_stats.forget_step(list(self.stats.values()), self._engine)
+
+    @contextmanager
+    def _undone(self, *, is_on_stream: bool) -> Iterator[None]:
+        """Non-persistent buffers are left out: they are caches, whose sizes attributes may hold."""
+        buffers, extra = self._buffers.read(), self._extra_states()
+        with ExitStack() as stack:
+            if not is_on_stream:
+                stack.enter_context(self._on_stream())
+            stack.enter_context(unchanged(buffers))
+            for stats in self.stats.values():
+                stack.enter_context(stats.undone())
+            yield
+            for name, now in self._buffers.read().items():
+                if now is not buffers.get(name, now) and (place := self._buffers.find(name)):
+                    place[0].assign(place[1], buffers[name])
+            for name, value in extra.items():
+                self._set_extra_state(name, value)
 
     def _finish_step(self) -> None:
         with self._on_stream():

@@ -114,6 +114,16 @@ class RunningStats:
         finally:
             self.end(engine, number)
 
+    @contextlib.contextmanager
+    def undone(self) -> Iterator[None]:
+        """A block whose passes count for nothing. The caller restores the buffers."""
+        before = vars(self) | {"_calls": self._calls.copy()}
+        before["_passes"] = defaultdict(list, {key: p[:] for key, p in self._passes.items()})
+        try:
+            yield
+        finally:
+            vars(self).update(before)
+
     def _end(self, engine_id: int, number: int) -> None:
         momenta = [norm.momentum for norm in self._norms]
         calls = self._calls if self._has_run else None

@@ -103,9 +103,16 @@ class JobControl:
     """Decides when a launch must stop. Construction and `vote` are collective."""
 
     def __init__(
-        self, world: Group, status: RunStatus, signals: StopSignals, scheduler: Scheduler
+        self,
+        world: Group,
+        status: RunStatus,
+        signals: StopSignals,
+        scheduler: Scheduler,
+        last_step: int | None,
     ) -> None:
         self._world, self._status, self._signals = world, status, signals
+        self._last_step = last_step
+        """At which `hpcshard check` wants the launch to stop."""
         self._reason: str | None = None
         self._resize: ResizeRequest | HpcshardError | None = None
         """This rank's request for a relaunch, or what is wrong with it."""
@@ -138,6 +145,8 @@ class JobControl:
                 self._reason = "the allocation's time limit is near"
             end = self._deadline.end
             self._status.update_launch(deadline=round(end) if 0 <= end < 2**53 else None)
+        if self._last_step is not None and step >= self._last_step:
+            self._reason = "hpcshard check"
         if number := self._signals.received:
             self._reason = f"{signal.Signals(number).name} on rank {self._world.job_rank}"
         if self._status.requests and self._status.requests.has(requests.STOP):

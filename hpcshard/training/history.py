@@ -23,20 +23,26 @@ def roll_back(run: Path, step: int) -> Path:
     try:
         _checkpoint_of(run, step)  # A job that was just ending may have pruned it.
         with explained("roll back", run):
-            names = (run / f"rolled-back-{number}" for number in itertools.count(1))
-            (aside := next(path for path in names if not path.exists())).mkdir()
-            _copy_records(run, aside)
-            for saved, path in reversed(checkpoints_in(run).items()):
-                if saved > step and path.is_symlink():  # A relative one would break if it moved.
-                    (aside / path.name).symlink_to(path.resolve())
-                    path.unlink()
-                elif saved > step:
-                    path.rename(aside / path.name)
-            sync_folder(aside)
-            sync_folder(run)
+            aside = set_aside_after(run, step)
             _end_at(run, step, f"rolled back to step {step}")
     finally:
         lease.release()
+    return aside
+
+
+def set_aside_after(run: Path, step: int) -> Path:
+    """Move later checkpoints into a new folder inside `run`, with a copy of its records."""
+    names = (run / f"rolled-back-{number}" for number in itertools.count(1))
+    (aside := next(path for path in names if not path.exists())).mkdir()
+    _copy_records(run, aside)
+    for saved, path in reversed(checkpoints_in(run).items()):
+        if saved > step and path.is_symlink():  # A relative one would break if it moved.
+            (aside / path.name).symlink_to(path.resolve())
+            path.unlink()
+        elif saved > step:
+            path.rename(aside / path.name)
+    sync_folder(aside)
+    sync_folder(run)
     return aside
 
 

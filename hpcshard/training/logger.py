@@ -11,10 +11,11 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from hpcshard.core.errors import HpcshardError
+from hpcshard.core.errors import HpcshardError, log
+from hpcshard.core.undo import unchanged
 from hpcshard.launch.schedulers.base import Scheduler
 from hpcshard.sharding.engine import Engine
-from hpcshard.training.metrics import BATCH, SPLIT, MetricsFile, as_json
+from hpcshard.training.metrics import BATCH, RESULTS, SPLIT, MetricsFile, as_json
 from hpcshard.training.sampler import Sampler, dealer_of
 from hpcshard.training.status import AXES, Launch, RunStatus
 from hpcshard.training.timing import TimeSplit
@@ -54,6 +55,7 @@ class RunLogger:
         self._progress: _Bar | _Lines | None = None
         self._trace: Trace | None = None
         self._logged: dict[str, Any] = {}
+        self._redone = _RedoneSteps({})
         with self._world.failing_together():
             self._load_kernels()
             if self._world.rank == 0:
@@ -67,6 +69,13 @@ class RunLogger:
             self._trace.begin_step(step)
         if self._metrics:
             tail = self._metrics.tail
+            results = tail.results if step else {}  # A fresh start may be another experiment.
+            if engine.settings.sends_sums:  # Its bits then depend on the ranks.
+                results = {
+                    n: it for n, it in results.items() if it.get("ranks") == comms.world.size
+                }
+            self._redone = _RedoneSteps(results)
+            resources.callback(self._redone.warn)
             launch = Launch(
                 ranks=self._world.size,
                 nodes=len({info.host for info in self._split.ranks}),
@@ -111,9 +120,14 @@ class RunLogger:
             raise HpcshardError("run.log: the name 'step' is taken by the run's own count")
         self._logged |= {name: as_json(name, value) for name, value in values.items()}
 
-    def flush(self, step: int) -> None:
-        """Join the values added since to the line of `step`."""
-        values, self._logged = self._logged, {}
+    def undone(self) -> contextlib.AbstractContextManager[None]:
+        """A block whose values are dropped."""
+        return unchanged(self._logged)
+
+    def flush(self, step: int, line: Mapping[str, Any] | None = None) -> None:
+        """Join the values added since to the line of `step`, which may begin with `line`."""
+        self._redone.note(step, line, self._logged)
+        values, self._logged = {**(line or {}), **self._logged}, {}
         if self._metrics and values:
             self._metrics.write(step, values)
             if self._on_metrics:
@@ -134,8 +148,7 @@ class RunLogger:
         self._split.add_step(seconds, means)
         if launch := self._status.launch:
             launch.step, launch.time = step, now
-            self._logged = self._line(now) | {SPLIT: means} | self._logged
-        self.flush(step)
+        self.flush(step, self._line(now) | {SPLIT: means} if launch else None)
         if self._split.is_due:
             self.note_slowest()
             if launch:
@@ -175,6 +188,39 @@ class RunLogger:
             "seconds": round(time.monotonic() - self._begun_at, 6),
             "time": now,
         }
+
+
+class _RedoneSteps:
+    """Compares steps that are taken again with what was `recorded`, until one differs.
+
+    A script may replace a result with a value of its own, so a line is judged once it is complete.
+    """
+
+    def __init__(self, recorded: dict[int, dict[str, Any]]) -> None:
+        self._recorded, self._step = recorded, 0
+        self._differences: dict[str, str] = {}
+
+    def note(self, step: int, line: Mapping[str, Any] | None, logged: Mapping[str, Any]) -> None:
+        if line and (self._recorded or self._differences):
+            self.warn()
+            self._step, before = step, self._recorded.pop(step, {})
+            self._differences = {
+                key: f"its {key} was {before[key]!r}, and is now {line[key]!r}"
+                for key in RESULTS
+                if before.get(key, line[key]) != line[key]
+            }
+        for key in self._differences.keys() & logged.keys():
+            del self._differences[key]
+
+    def warn(self) -> None:
+        if self._differences:
+            log.warning(
+                "hpcshard: step %d was taken again with other bits: %s. Unless the script, its "
+                "libraries or its threads have changed, it is not deterministic or loses state on "
+                "a resume, or some hardware is faulty. `hpcshard check` tests the script",
+                *(self._step, "; ".join(self._differences.values())),
+            )
+            self._recorded, self._differences = {}, {}
 
 
 def announce(text: str) -> None:

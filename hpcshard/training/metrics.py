@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,8 @@ FILE_NAME = "metrics.jsonl"
 SPLIT = "time_split"
 BATCH = "batch_samples"
 """The key of a step's samples, where they are not those of its launch's record."""
+RESULTS = ("loss", "grad_norm")
+"""The keys whose values a step must repeat when it is taken again."""
 LONGEST_SECONDS = 1e9
 """A larger number is no duration."""
 _BLOCK_BYTES = 1 << 16
@@ -31,6 +33,8 @@ class Tail:
     last_line: dict[str, Any] | None = None
     dropped_steps: int = 0
     dropped_seconds: float = 0.0
+    results: dict[int, dict[str, Any]] = field(default_factory=dict)
+    """By dropped step: its `RESULTS`, and its ranks."""
 
 
 class WarnOnce:
@@ -110,6 +114,8 @@ class MetricsFile:
                 self._last, self._last_start, self._end = record, start, start + len(line)
                 return
             self.tail.dropped_steps += 1
+            kept = (key for key in (*RESULTS, "ranks") if key in record)
+            self.tail.results[record["step"]] = {key: record[key] for key in kept}
             self.tail.dropped_seconds += _duration(record)
 
 

@@ -18,9 +18,13 @@ from hpcshard.core.clock import PHASES
 from hpcshard.core.errors import HpcshardError, PlannedExit, log
 from hpcshard.core.exit_hook import is_orderly
 from hpcshard.core.records import STOPPED_EARLY
+from hpcshard.core.trial import current_trial, for_writing
+from hpcshard.core.undo import unchanged
 from hpcshard.launch.schedulers import current_scheduler
+from hpcshard.pipeline.pipeline import Pipeline
 from hpcshard.sharding.engine import Trainable, engine_of
 from hpcshard.sharding.loss_scale import LossScale
+from hpcshard.training.auditor import Auditor
 from hpcshard.training.batching import Batching
 from hpcshard.training.control import (
     CLOSES_RUN,
@@ -33,6 +37,7 @@ from hpcshard.training.control import (
     exchange_step,
 )
 from hpcshard.training.logger import RunLogger
+from hpcshard.training.observer import Observer
 from hpcshard.training.sampler import Sampler, dealer_of
 from hpcshard.training.saves import RunSaver
 from hpcshard.training.status import Ending, RunStatus, wait_for_earlier_run
@@ -67,6 +72,8 @@ class Run:
         trace: Record this rank's timeline for Perfetto: of every step, or of a range of steps.
         on_metrics: Called on rank 0 with each step's metrics, as a dict, and with any that are
             logged later. Each has its "step".
+        audit_every: Once in so many steps, each replica also computes a microbatch of another.
+            If their gradients differ, `opt.step()` raises. It needs `sampler`.
     """
 
     def __init__(
@@ -86,21 +93,32 @@ class Run:
         progress: bool = True,
         trace: bool | range = False,
         on_metrics: Callable[[dict[str, Any]], object] | None = None,
+        audit_every: int | None = None,
     ) -> None:
         self._opt, self._engine = opt, engine_of(opt)
         self._clock = self._engine.clock
         self._world = self._engine.comms.world
         self._engine.comms.check_same_collective("hpcshard.Run()")
-        self._dir = agreed_path(self._world, "dir", dir)
+        self._given_dir = agreed_path(self._world, "dir", dir)
         saving = {"keep": keep, "keep_every": keep_every, "save_every": save_every}
         saving["max_skipped"] = self._max_skipped = max_skipped
+        saving["audit_every"] = self._audit_every = audit_every
         with self._world.failing_together():
+            self._trial, self._dir = current_trial(), for_writing(self._given_dir)
             self._dealer = None if sampler is None else dealer_of(sampler)
             if on_metrics is not None and not callable(on_metrics):
                 raise HpcshardError(f"on_metrics must be a function of a dict, not {on_metrics!r}")
             for name, value in saving.items():
                 if value is not None or name == "keep":
                     whole_number(name, value)
+            if audit_every and sampler is None:
+                raise HpcshardError("audit_every needs to know the microbatches. Pass sampler=")
+            if (
+                audit_every
+                and self._engine.comms.grid.pipeline > 1
+                and not isinstance(opt, Pipeline)
+            ):
+                raise HpcshardError("audit_every needs stages that an hpcshard.Pipeline runs")
             if save_minutes is not None:
                 positive("save_minutes", save_minutes)
             self._traced, self._signals = traced_steps(trace), StopSignals(stop_signals)
@@ -126,6 +144,8 @@ class Run:
         self._begun: int | None = None
         """The step that the loop's body is taking."""
         self._loops = 0
+        self._auditor: Auditor | None = None
+        self._observer: Observer | None = None
 
     def __enter__(self) -> "Run":
         if self._resources is not None:
@@ -159,12 +179,41 @@ class Run:
                 scheduler=self._scheduler,
                 claim=self._folder.token,
             )
-            self._control = JobControl(world, status, self._signals, self._scheduler)
+            last_step = step + self._trial.steps if self._trial else None
+            self._control = JobControl(world, status, self._signals, self._scheduler, last_step)
             threads.callback(self._control.close)
-            self._saver = RunSaver(self._dir, self._opt, self._folder, self._logger, self.extra)
+            self._saver = RunSaver(
+                self._dir,
+                self._opt,
+                self._folder,
+                self._logger,
+                self.extra,
+                has_audits=bool(self._audit_every),
+            )
+            if self._trial:  # It has no audits, since it tells more than one that fails.
+                self._observer = Observer(
+                    self._trial,
+                    str(self._given_dir),
+                    engine,
+                    self._saver.tracker,
+                    lambda: self.extra,
+                    resources,
+                )
+            elif self._audit_every and self._dealer:
+                undo = self._logger.undone, lambda: unchanged(self.extra)
+                self._auditor = auditor = Auditor(
+                    self._audit_every,
+                    engine,
+                    self._dealer,
+                    self._folder,
+                    status,
+                    self._saver.audits,
+                    undo,
+                )
+                resources.callback(auditor.end_step)
             self._has_stopped = False
-            engine.step_checks.append(self._check_microbatches)
-            resources.callback(engine.step_checks.remove, self._check_microbatches)
+            engine.step_checks.append(self._check_before_update)
+            resources.callback(engine.step_checks.remove, self._check_before_update)
             self._resources = resources.pop_all()
         verb = "starting" if restored is None else "resuming"
         self._logger.say(f"{verb} {self._dir} at step {step} on {counted(world.size, 'rank')}")
@@ -179,7 +228,9 @@ class Run:
         assert self._resources is not None
         with self._resources:
             self._resources, self._signals.is_holding = None, True
-            if error is None or (isinstance(error, SystemExit) and self._saves_on(error)):
+            if self._auditor and self._auditor.failure:  # Nothing more may be saved.
+                self._begun = None
+            elif error is None or (isinstance(error, SystemExit) and self._saves_on(error)):
                 self._close(is_stop=isinstance(error, PlannedExit))
             elif getattr(error, _AGREED_BY, self) is not self:
                 self._leave_loop(CLOSES_RUN)  # As for a GAN's other half: both stay at one step.
@@ -188,6 +239,11 @@ class Run:
                 self._begun = None
                 for engine in (self._engine, *self._saver.tracker.engines.values()):
                     engine.abandon_step()
+
+    @property
+    def is_auditing(self) -> bool:
+        """Whether the loop's body has an audit's extra microbatch, which nothing should count."""
+        return self._engine.is_auditing
 
     def steps(self, total: int) -> Iterator[int]:
         """Yield the steps from where the run stands. Each needs one `opt.step()`. Collective.
@@ -314,8 +370,12 @@ class Run:
                 raise PlannedExit(STOPPED_EARLY)
             if must_vote:
                 self._serve_ctrl_c(edits_possible=edits_possible)
+            if self._observer and not self._observer.has_begun:
+                self._observer.observe()
             self._begun = step
             self._logger.begin_step()
+            if self._auditor:
+                self._auditor.begin_step(step)
             yield step
             must_vote = self._after_step(total)
         self._logger.end_loop()
@@ -400,11 +460,15 @@ class Run:
             means, flags = exchange_step(self._engine.comms, call, seconds, flags, arrival)
             self._met_at = self._clock.now()
         self._logger.end_step(seconds, means)
+        if self._observer:
+            self._observer.observe()
         return flags
 
     def _check_step(self, *, leaving: bool) -> bool:
         """Whether the loop's body has taken a step. Raises unless it was one whole step."""
         begun, self._begun = self._begun, None
+        if self._auditor and self._auditor.failure:  # The script has caught it.
+            raise HpcshardError(self._auditor.failure)
         if begun is None:
             return False
         if not leaving:
@@ -412,6 +476,9 @@ class Run:
         taken = self._engine.steps_taken - begun
         if taken <= 0 and leaving:
             self._engine.leave_step()
+        if self._auditor:
+            self._auditor.end_step()
+        if taken <= 0 and leaving:
             return False
         if taken != 1:
             raise HpcshardError(
@@ -421,7 +488,7 @@ class Run:
         self._reached = self._engine.steps_taken
         return True
 
-    def _check_microbatches(self, made: range) -> None:
+    def _check_before_update(self, made: range) -> None:
         """Before the update, so that a step with too few, or with a failed try's, is not taken."""
         step = self._engine.steps_taken
         if self._begun == step and self._dealer and (dealt := self._dealer.count(step)) not in made:
@@ -430,6 +497,8 @@ class Run:
                 f"but the sampler deals {dealt}. Accumulate once for each item of "
                 "sampler.at(step); to skip one, give it a weight of 0"
             )
+        if self._auditor:
+            self._auditor.check()
 
     def _check_skipped(self) -> None:
         """Above 1, a dynamic loss scale may be the cause, and is still on its way down."""
@@ -473,6 +542,8 @@ class Run:
         self._control.pass_stop_on()
         if self._has_ctrl_c():
             self._interrupt_all()
+        if self._observer and self._observer.has_begun:  # What follows may export the model.
+            raise PlannedExit(STOPPED_EARLY)
 
     def _finish(self, ending: Ending, *, edits_possible: bool = True) -> None:
         self._logger.end_loop()
@@ -483,6 +554,8 @@ class Run:
         self._logger.note_slowest()
         self._status.end(ending)  # While the folder is leased, or the job would look killed.
         self._folder.close()
+        if self._observer:
+            self._observer.note_saved()
         if ending.state == "stopped":
             self._logger.say(f"saved step {ending.step} and stopped: {ending.reason}")
             self._signals.note_served()

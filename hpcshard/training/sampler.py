@@ -1,6 +1,7 @@
 """Deals samples to microbatches, and microbatches to ranks, with no state but the step."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from hpcshard.core.errors import HpcshardError
 from hpcshard.core.microbatch import Microbatch
 from hpcshard.core.values import host_copy, is_tensor
 from hpcshard.sharding.assignment import Assignment
+from hpcshard.sharding.audit import Audit
 from hpcshard.training.batching import Batching, SampleOrder
 
 MAX_SAMPLES = 1 << 62
@@ -85,10 +87,15 @@ class Sampler:
     def at(self, step: int) -> list[Microbatch]:
         """This rank's microbatches of a step, each with `.indices` and `.rng`. Possibly none.
 
+        In a step that a Run audits, the loop that trains on them gets one more.
+
         Args:
             step: The step's number, counted from 0.
         """
-        return self._dealer.own(whole_number("step", step, minimum=0))
+        dealer, step = self._dealer, whole_number("step", step, minimum=0)
+        if audits := dealer.comms.audits:
+            return _Audited(dealer.own(step), audits, functools.partial(dealer.first_of, step))
+        return dealer.own(step)
 
     def steps_in(self, epochs: int) -> int:
         """The number of steps that begin in the first so many epochs.
@@ -99,6 +106,26 @@ class Sampler:
         if self._dealer.settings["n"] is None:
             raise HpcshardError("a stream has no epochs. Count its steps, with run.steps")
         return self._dealer.batching.first_step(whole_number("epochs", epochs, minimum=0))
+
+
+class _Audited(list[Microbatch]):
+    """A rank's microbatches in a step that has an audit. Only iterating shows the extra one."""
+
+    def __init__(
+        self,
+        own: list[Microbatch],
+        audits: list[Audit],
+        first_of: Callable[[int], list[Microbatch]],
+    ) -> None:
+        super().__init__(own)
+        self._audits, self._first_of = audits, first_of
+
+    def __iter__(self) -> Iterator[Microbatch]:
+        own = super().__iter__()
+        return self._audits[0].dealt(own, self._first_of) if self._audits else own
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (self[:],)
 
 
 class Dealer:
@@ -121,7 +148,13 @@ class Dealer:
         return int(-(-self.batching.span(step).size // self.settings["microbatch"]))
 
     def own(self, step: int) -> list[Microbatch]:
-        numbers = self.assignment.numbers(self.comms.replicas.rank, self.count(step))
+        return self._made(step, self.assignment.numbers(self.comms.replicas.rank, self.count(step)))
+
+    def first_of(self, step: int, replica: int) -> list[Microbatch]:
+        """Any replica's first microbatch, if it has one."""
+        return self._made(step, self.assignment.numbers(replica, self.count(step))[:1])
+
+    def _made(self, step: int, numbers: list[int]) -> list[Microbatch]:
         if not numbers:
             return []
         span, size = self.batching.span(step), self.settings["microbatch"]

@@ -37,7 +37,14 @@ class RunSaver:
     """
 
     def __init__(
-        self, path: Path, opt: Trainable, folder: RunFolder, logger: RunLogger, extra: Any
+        self,
+        path: Path,
+        opt: Trainable,
+        folder: RunFolder,
+        logger: RunLogger,
+        extra: Any,
+        *,
+        has_audits: bool,
     ) -> None:
         self._path, self._opt, self._folder, self._logger = path, opt, folder, logger
         self._engine = engine = engine_of(opt)
@@ -46,6 +53,8 @@ class RunSaver:
         self.tracker = Tracker(engine, folder, restored.get("tracked", {}))
         self.replay = Replay(self.tracker.parts, world, folder.resumed_step, restored)
         self.replay.note_restored()
+        self.audits: dict[str, int] = restored.get("audits", {}) if has_audits else {}
+        """The Auditor's record."""
         self._first_entries: dict[str, str] | None = (
             {} if folder.resumed_step is None else _entries_of(extra)
         )
@@ -128,6 +137,7 @@ class RunSaver:
             found = [fingerprint(*item) for item in named.items() if self._world.rank == 0]
         size = self._world.broadcast(sum(one.index_bytes for one in found))
         run |= {"tracked": tracked} if tracked else {}
+        run |= {"audits": dict(self.audits)} if self.audits else {}
         return _Values(
             run or None, "".join(one.hash for one in found), size > index.MAX_INDEX_BYTES // 2
         )

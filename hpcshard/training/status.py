@@ -7,7 +7,7 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, TypedDict
 
@@ -21,6 +21,7 @@ from hpcshard.core.records import (
     EARLIER_RUNS_VARIABLE,
     MAILBOX_VARIABLE,
     Mailbox,
+    RankOnHost,
     ResizeRequest,
     Status,
     read_record,
@@ -49,6 +50,8 @@ class Ending(NamedTuple):
     resize: ResizeRequest | None = None
     is_final: bool = False
     """Whether the user has stopped it, so that it must not be brought back."""
+    faulty: Sequence[RankOnHost] = ()
+    """The ranks that an audit has found to compute wrongly."""
 
 
 class RankTimes(TypedDict):
@@ -92,6 +95,10 @@ class Launch(msgspec.Struct, kw_only=True):
     """Running, then its Ending's state, or killed."""
     reason: str | None = None
     slowest: list[RankTimes]
+    audits_passed: _Count | UnsetType = UNSET
+    """In the steps that stand, over all launches."""
+    hosts_set_aside: list[str] | UnsetType = UNSET
+    """Those that audits have told a supervisor to go on without, over all launches."""
 
     def __post_init__(self) -> None:
         if {*AXES} - {*self.mesh} or any({*PHASES} - {*r["time_split"]} for r in self.slowest):
@@ -151,7 +158,9 @@ class RunStatus:
         """Complete the record of the launch before, whose metrics ended in `last_line`."""
         number, path = max(_launch_files(self.run).items(), default=(0, None))
         self.launch, self._path = launch, self.run / LAUNCHES / f"{number + 1}.json"
-        if path and (before := read_record(path, Launch)) and before.state == "running":
+        before = read_record(path, Launch) if path else None
+        launch.hosts_set_aside = before.hosts_set_aside if before else UNSET
+        if path and before and before.state == "running":
             before.catch_up(self.run, last_line)
             before.time = min(before.time, time.time())
             if before.state == "running":
@@ -189,6 +198,10 @@ class RunStatus:
                 self._request = self._mailbox.request()
         return self._request
 
+    def forbid_relaunch(self, reason: str) -> None:
+        if self._mailbox and self.launch:
+            self._mailbox.forbid_relaunch(reason)
+
     def available_hosts(self) -> AvailableHosts:
         if self._mailbox is None:
             raise HpcshardError("only a job that `hpcshard launch` started can be brought back")
@@ -206,16 +219,19 @@ class RunStatus:
 
     def end(self, ending: Ending) -> None:
         """Write the ending down, in each file's own form."""
-        state, step, reason, resize, is_final = ending
+        state, step, reason, resize, is_final, faulty = ending
         if self.requests:
             self.requests.close(keeps_stop=not is_final and state != "finished")
         if self.launch:
             self.launch.state, self.launch.reason = state, reason
+            if faulty and self._mailbox:
+                hosts = [*(self.launch.hosts_set_aside or ()), *(rank.host for rank in faulty)]
+                self.launch.hosts_set_aside = list(dict.fromkeys(hosts))
             self.write_launch()
         elif state != "hung":  # Rank 0 speaks for all, but it may be the frozen one.
             return
         if state == "failed":  # The script goes on, so silence is no hang, and exiting no crash.
-            self._post(state="left")
+            self._post(state="left", faulty=list(faulty) or UNSET)
             return
         stop: dict[str, Any] = {
             "state": state,

@@ -26,7 +26,7 @@ class Tracker:
         self._unclaimed = dict(saved)
         """Saved states that the script has yet to ask for. They stay in later checkpoints."""
         self._tracked: dict[str, Any] = {}
-        self._objects: dict[str, Any] = {}
+        self.objects: dict[str, Any] = {}
         self.engines: dict[str, Engine] = {}
         self._warned_of: set[str] = set()
 
@@ -51,20 +51,20 @@ class Tracker:
         else:
             is_new = name not in self._unclaimed
             (self._start if is_new else self._restore)(name, tracked)
-            self._objects[name] = tracked
+            self.objects[name] = tracked
         self._tracked[name] = tracked
         if is_new and self._folder.resumed_step == self._engine.steps_taken:
             world.warn(f"the checkpoint has no {name}, so it starts as the script made it")
 
     def dump(self) -> dict[str, Any]:
         """Complete on rank 0 only."""
-        return self._unclaimed | {name: self._gathered(name) for name in self._objects}
+        return self._unclaimed | {name: self._gathered(name) for name in self.objects}
 
     def parts(self) -> dict[str, Stateful]:
         """The objects, and the schedules of all optimizers, the run's own too, by lasting names."""
         parts = {
             name: Stateful(tracked.state_dict, tracked.load_state_dict)
-            for name, tracked in self._objects.items()
+            for name, tracked in self.objects.items()
         }
         for name, engine in {"": self._engine, **self.engines}.items():
             parts |= {
@@ -114,7 +114,7 @@ class Tracker:
     def _gathered(self, name: str) -> tuple[str, list[Any]]:
         """How the ranks' states differ, and one of each."""
         comms, where = self._comms, f"the state of {name}"
-        state = self._objects[name].state_dict()
+        state = self.objects[name].state_dict()
         with comms.world.failing_together():
             own = fingerprint(where, state)
         found = comms.world.allgather(own)
@@ -144,7 +144,7 @@ class Tracker:
         if (swa := sys.modules.get("torch.optim.swa_utils")) is None:
             return False
         kinds = (swa.AveragedModel, *swa.AveragedModel.__subclasses__())
-        states = (tracked.state_dict() for tracked in self._objects.values() if _is_module(tracked))
+        states = (tracked.state_dict() for tracked in self.objects.values() if _is_module(tracked))
         buffers = (engine.buffers for engine in (self._engine, *self.engines.values()))
         saved = sum(key.endswith("n_averaged") for keys in (*states, *buffers) for key in keys)
 

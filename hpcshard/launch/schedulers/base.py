@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from enum import Enum, auto
 from typing import Protocol
@@ -90,6 +90,10 @@ class Scheduler(Protocol):
     def requeue(self) -> None:
         """Put the job back in the queue, or raise SchedulerError."""
         raise SchedulerError(f"{self.name} cannot do that")
+
+    def exclude(self, hosts: Sequence[str]) -> None:
+        """After a requeue: keep the job off these hosts, or raise SchedulerError."""
+        raise SchedulerError(f"{self.name} is not asked to exclude hosts")
 
     def exit_status(self, status: int) -> int:
         """What the supervisor exits with in place of `status`, where that decides a requeue."""

@@ -4,6 +4,7 @@ import math
 import os
 import re
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hpcshard.core.errors import HpcshardError
@@ -36,6 +37,8 @@ class JobInfo:
     restarts: int
     name_in_array: str | None
     """Such as 12_3. The bare number may stand for the whole array."""
+    excluded: str
+    """The nodes that it may not be given, in short form."""
     gpus: dict[str, int]
     """On each node of a group, by the group's short form. Only --details shows them."""
 
@@ -93,6 +96,10 @@ class Slurm(Scheduler):
             say(f"{short}, so ranks share them. Ask sbatch for more, with --cpus-per-gpu")
         self.lacks_cpus = bool(short)
         self.cpus_per_rank = 1 if short else _cpus_per_rank(hosts)
+
+    def share_cpus(self) -> None:
+        """After `connect`: let a step have more ranks than the job has slots, and all its GPUs."""
+        self.lacks_cpus, self.step_gpus = True, self._gpus
 
     def step_environment(self) -> dict[str, str]:
         """For srun: without what it would take for a request that repeats the job's."""
@@ -156,6 +163,16 @@ class Slurm(Scheduler):
                 if self.state() in (JobState.REQUEUED, JobState.CANCELLED):
                     raise
         ask(*command)
+
+    def exclude(self, hosts: Sequence[str]) -> None:
+        job = self._described
+        nodes = ",".join(filter(None, [job.excluded, *hosts]))
+        ask(
+            "scontrol",
+            "update",
+            f"JobId={job.name_in_array or self.job_id}",
+            f"ExcNodeList={nodes}",
+        )
 
     def _describe(self) -> JobInfo:
         for pause in _RETRY_SECONDS:
@@ -226,6 +243,7 @@ def parse_job(text: str, job: str) -> JobInfo:
                 may_requeue=fields.get("Requeue") == "1",
                 restarts=int(fields.get("Restarts", "0")),
                 name_in_array=task and f"{task[1]}_{task[2]}",
+                excluded=fields.get("ExcNodeList", "").replace("(null)", ""),
                 gpus=_gpus_by_group(record),
             )
     raise SchedulerError(f"scontrol does not list job {job}")

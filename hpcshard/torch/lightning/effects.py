@@ -6,7 +6,6 @@ Every rank does it in the order of the batches. So logged values and metrics are
 import contextlib
 import functools
 import inspect
-import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -22,6 +21,7 @@ from torchmetrics import Metric, MetricCollection
 from hpcshard.core.errors import HpcshardError
 from hpcshard.core.values import fingerprint
 from hpcshard.torch.adapting import replaced
+from hpcshard.training.variables import is_scripts
 
 _LOG = inspect.signature(LightningModule.log)
 _BUILT_IN = vars(LightningModule()).keys() - {"training"}
@@ -231,7 +231,7 @@ def _leaves(
     path: tuple[Any, ...], values: Mapping[Any, Any], seen: set[int]
 ) -> Iterator[tuple[Any, Any]]:
     for key, value in values.items():
-        inner = vars(value) if _is_scripts(type(value)) else value  # type: ignore[arg-type]
+        inner = vars(value) if _is_plain(type(value)) else value  # type: ignore[arg-type]
         if isinstance(inner, dict) and len(inner) <= _MOST_COMPARED:
             if id(inner) not in seen:
                 seen.add(id(inner))
@@ -246,13 +246,12 @@ def _leaves(
 
 
 @functools.cache
-def _is_scripts(kind: type) -> bool:
+def _is_plain(kind: type) -> bool:
     """Whether it is a plain class of the script's. Libraries' objects and layers keep caches."""
-    file = str(getattr(sys.modules.get(kind.__module__), "__file__", ""))
-    package = kind.__module__.partition(".")[0]
-    is_library = package in (*sys.stdlib_module_names, "hpcshard") or "-packages" in file
-    is_plain = not issubclass(kind, torch.nn.Module | Tensor | dict | list) and kind.__dictoffset__
-    return bool(is_plain) and not is_library
+    has_fields = (
+        not issubclass(kind, torch.nn.Module | Tensor | dict | list) and kind.__dictoffset__
+    )
+    return bool(has_fields) and is_scripts(kind)
 
 
 def _reduction_of(call: Mapping[str, Any]) -> str | None:

@@ -16,6 +16,7 @@ from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.pytorch import Trainer
 from lightning.pytorch.accelerators import CPUAccelerator, CUDAAccelerator
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.exceptions import SIGTERMException
@@ -25,6 +26,7 @@ from torch.optim import Optimizer
 from hpcshard.checkpoint.files import path_of
 from hpcshard.comm.mesh import Mesh, comms_of
 from hpcshard.core.records import STOPPED_EARLY
+from hpcshard.core.trial import current_trial, for_writing
 from hpcshard.torch.adapting import dump_generators, replaced, restore_generators
 from hpcshard.torch.dealing import DealtLoader
 from hpcshard.torch.lightning import options
@@ -34,7 +36,7 @@ from hpcshard.torch.lightning.fit import Fit
 from hpcshard.torch.optimizer import shard
 from hpcshard.training.run import Run
 
-_RUN_OPTIONS = inspect.signature(Run).parameters.keys() - {"dir", "opt", "sampler"}
+_RUN_OPTIONS = inspect.signature(Run).parameters.keys() - {"dir", "opt", "sampler", "audit_every"}
 _SHARD_OPTIONS = {"per_tensor", "comm_buffer_mb", "offload"}
 _default_folders: Counter[Path] = Counter()
 """How many fits of this process have had each."""
@@ -122,7 +124,11 @@ class Strategy(SingleDeviceStrategy):
         options.check_steps(trainer)
         if trainer.state.fn == TrainerFn.FITTING:
             options.check_fit(trainer)
-        savers = (one for one in trainer.checkpoint_callbacks if isinstance(one, ModelCheckpoint))
+        savers = [one for one in trainer.checkpoint_callbacks if isinstance(one, ModelCheckpoint)]
+        if current_trial():
+            trainer.loggers = [DummyLogger() for _ in trainer.loggers]
+            for saver in savers:
+                saver.dirpath = str(for_writing(Path(saver.dirpath or "checkpoints")))
         self._unplaced += [saver for saver in savers if saver.dirpath is None]
         # Hooks run on every rank, and must draw alike.
         restore_generators(self.broadcast(dump_generators()))
@@ -206,6 +212,13 @@ class Strategy(SingleDeviceStrategy):
         sharded: Any = optimizer
         return sharded.full_state_dict()
 
+    def save_checkpoint(self, checkpoint: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:
+        filepath = for_writing(Path(filepath)) if current_trial() else filepath
+        super().save_checkpoint(checkpoint, filepath, *args, **kwargs)
+
+    def remove_checkpoint(self, filepath: Any) -> None:
+        super().remove_checkpoint(for_writing(Path(filepath)) if current_trial() else filepath)
+
     def barrier(self, name: str | None = None) -> None:
         self._begin_collective("a barrier")
         # Only here has Lightning set its signal handlers, and not yet asked for the data.
@@ -245,6 +258,7 @@ class Strategy(SingleDeviceStrategy):
     def _next_folder(self) -> Path:
         """A script's later fits are runs of their own, and a fast_dev_run leaves none."""
         dir = self._dir or Path(self._trainer.default_root_dir, "hpcshard").absolute()
+        dir = for_writing(dir)
         if self._trainer.fast_dev_run:  # type: ignore[attr-defined]
             scratch = None
             if self.is_global_zero:
@@ -267,6 +281,8 @@ class Strategy(SingleDeviceStrategy):
 
 def _sorted_options(given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """Those of Run, and those of shard."""
+    if "audit_every" in given:
+        raise options.refusal("audit_every, which needs a Sampler", "Write the loop with Run")
     if unknown := sorted(given.keys() - _RUN_OPTIONS - _SHARD_OPTIONS):
         known = ", ".join(sorted(_RUN_OPTIONS | _SHARD_OPTIONS))
         raise options.refusal(f"the option {unknown[0]}", f"Its further options are {known}")

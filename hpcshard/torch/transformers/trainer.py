@@ -20,6 +20,7 @@ from transformers.trainer_utils import get_last_checkpoint, has_length
 from hpcshard.comm.mesh import comms_of
 from hpcshard.core.errors import HpcshardError, PlannedExit
 from hpcshard.core.microbatch import Microbatch
+from hpcshard.core.trial import current_trial, for_writing
 from hpcshard.sharding.engine import engine_of
 from hpcshard.torch.adapting import announce_stop, replaced
 from hpcshard.torch.dealing import ELSEWHERE, DealtLoader, dealt_batches, gathered
@@ -78,6 +79,9 @@ class Trainer(transformers.Trainer):
         self._world = self._comms.world
         with self._world.failing_together():
             _check_options(args, type(self))
+        if current_trial():
+            args.output_dir = str(for_writing(Path(args.output_dir)))
+            args.report_to, args.push_to_hub = [], False
         self._run: Run | None = None
         self._has_trained = False
         self._held: set[str] = set()
@@ -104,7 +108,8 @@ class Trainer(transformers.Trainer):
                     "a Trainer trains once. To train the model again, make another with a new "
                     "output_dir. With the same one, it goes on from the newest checkpoint"
                 )
-            _check_resume(resume_from_checkpoint, self.args.output_dir)
+            if not current_trial():  # Under a check, the script would name the real run's.
+                _check_resume(resume_from_checkpoint, self.args.output_dir)
         self._has_trained = True
         kwargs = self.args.activation_checkpointing_kwargs or {}
         is_stock = type(self).training_step is transformers.Trainer.training_step
@@ -315,10 +320,12 @@ class Trainer(transformers.Trainer):
         self._training.close()  # The run saves the last weights, before the best are loaded.
         return super()._finalize_training(*others, **options)
 
-    def save_model(self, *others: Any, **options: Any) -> None:
+    def save_model(self, output_dir: Any = None, *others: Any, **options: Any) -> None:
         """Rank 0 writes the model. All ranks call this, and can read it afterwards."""
         self._comms.check_same_collective("trainer.save_model()")
-        super().save_model(*others, **options)
+        if output_dir is not None and current_trial():
+            output_dir = str(for_writing(Path(output_dir)))
+        super().save_model(output_dir, *others, **options)
         self._world.barrier()
 
     def log(self, logs: dict[str, Any], *others: Any, **options: Any) -> None:

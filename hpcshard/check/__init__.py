@@ -1,0 +1,1 @@
+"""`hpcshard check`: launches a script a few times, and compares the bits."""
