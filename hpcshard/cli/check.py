@@ -55,7 +55,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    signals, ranks = Signals(), _checked_ranks(args.ranks)
+    ranks = _checked_ranks(args.ranks)
     steps = whole_number("--steps", args.steps, minimum=max(len(ranks or ()) - 1, 2))
     timeout = positive("--timeout", args.timeout)
     command = checked_command(args.command, "check", is_here=args.launcher is None)
@@ -72,6 +72,7 @@ def run(args: argparse.Namespace) -> int:
     variables = {name: os.environ.get(name, value) for name, value in _YIELDING.items()}
     variables |= dict.fromkeys(THREAD_VARIABLES, str(threads_for(scheduler)))
     variables["PYTHONUNBUFFERED"] = "1"
+    signals = Signals()  # From here on, one must leave time to clear up.
     try:
         folder = Path(tempfile.mkdtemp(prefix=".hpcshard-check-", dir=args.scratch)).resolve()
         try:

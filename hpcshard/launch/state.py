@@ -47,7 +47,7 @@ class RestartState(msgspec.Struct, forbid_unknown_fields=True):
     """Requests in a row that each ended a launch after a single step."""
     startup_seconds: float | None = None
     """The longest that a launch has taken to open its Run. None until one has."""
-    set_aside: list[str] = msgspec.field(default_factory=list)
+    set_aside: list[str] | msgspec.UnsetType = msgspec.UNSET
     """The hosts that an audit has found to compute wrongly."""
 
     def note(self, *statuses: Status, planned_after: float = 0.0) -> bool:

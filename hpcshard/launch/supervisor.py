@@ -139,7 +139,7 @@ class Supervisor:
         return outcome, process.error_text()
 
     def _place(self) -> list[Host]:
-        unusable = {*self._lost, *self._state.set_aside}
+        unusable = {*self._lost, *(self._state.set_aside or ())}
         self._usable = [host for host in self._scheduler.hosts() if host.name not in unusable]
         return place(self._state.resize, self._options.ranks, self._usable)
 
@@ -174,7 +174,7 @@ class Supervisor:
         ranks = (rank for status in outcome.statuses for rank in status.faulty or ())
         if faulty := list(dict.fromkeys(host_of(rank, self._running) for rank in ranks)):
             say(f"setting {', '.join(faulty)} aside: an audit has found it at fault")
-            self._state.set_aside += faulty
+            self._state.set_aside = [*(self._state.set_aside or ()), *faulty]
         if any(it.is_final or has_unserved_stop(Path(it.folder)) for it in outcome.statuses):
             if not outcome.is_planned:
                 say(f"failed with status {outcome.exit_status} while it was asked to stop")
@@ -233,7 +233,7 @@ class Supervisor:
         if outcome.no_relaunch and not gone:
             say(f"giving up: {outcome.no_relaunch}")
             return 1
-        if left and left <= {*state.set_aside} and not self._scheduler.is_batch:
+        if left and left <= {*(state.set_aside or ())} and not self._scheduler.is_batch:
             say("giving up: no other host is left")
             return outcome.exit_status or 1
         if outcome.exit_status in _BAD_COMMAND and not has_ever_run and not gone:

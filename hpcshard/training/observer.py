@@ -18,7 +18,7 @@ from hpcshard.device.interface import BLOCK
 from hpcshard.sharding.engine import Engine
 from hpcshard.sharding.layout import Bucket, owned_segments
 from hpcshard.sharding.state import MODEL, WEIGHT
-from hpcshard.training.tracking import Tracker
+from hpcshard.training.tracking import BY_RANK, BY_STAGE, Tracker
 from hpcshard.training.variables import script_variables
 
 _PIECE = 1 << 20  # Elements that are widened at a time.
@@ -62,10 +62,14 @@ class Observer:
             _add_slots(sums, prefix, engine)
             with self._world.failing_together():
                 hashes.update(_whole_state(prefix, engine))
-        for name, (_, states) in self._tracker.dump().items():
+        tracked = self._tracker.dump()
+        for name, (by, states) in tracked.items() if self._world.rank == 0 else ():
             is_ours = type(self._tracker.objects.get(name)).__module__.startswith("hpcshard.")
             kinds = "tracked objects", None if is_ours else "tracked values"
-            hashes.update(_leaves(kinds, name, states[0] if len(states) == 1 else states))
+            hashes.update(_leaves(kinds, name, states if by == BY_STAGE else states[0]))
+            if by == BY_RANK:
+                why = "which differs from rank to rank, and so resumes on no other number"
+                hashes["tracked objects", f"{name}, {why}"] = str(len(states))
         everyone = self._world.gather((sums, hashes))
         if not everyone:
             return

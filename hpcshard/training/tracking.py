@@ -15,7 +15,7 @@ from hpcshard.sharding.engine import Engine, engine_of
 from hpcshard.sharding.state import Stateful
 
 _MOST_DIFFERING_BYTES = 1 << 28  # They all pass through rank 0.
-_ALIKE, _BY_STAGE, _BY_RANK = "alike", "stage", "rank"
+ALIKE, BY_STAGE, BY_RANK = "alike", "stage", "rank"
 
 
 class Tracker:
@@ -102,13 +102,13 @@ class Tracker:
 
     def _restore(self, name: str, tracked: Any) -> None:
         by, states = self._unclaimed[name]
-        group = self._comms.pipeline if by == _BY_STAGE else self._comms.world
-        if by != _ALIKE and len(states) != group.size:
+        group = self._comms.pipeline if by == BY_STAGE else self._comms.world
+        if by != ALIKE and len(states) != group.size:
             raise HpcshardError(
                 f"the state of {name} differs from {by} to {by}, so it needs {len(states)} {by}s "
                 f"again, not {group.size}. For data on any ranks, use hpcshard.torch.Loader"
             )
-        tracked.load_state_dict(states[0 if by == _ALIKE else group.rank])
+        tracked.load_state_dict(states[0 if by == ALIKE else group.rank])
         del self._unclaimed[name]
 
     def _gathered(self, name: str) -> tuple[str, list[Any]]:
@@ -119,12 +119,12 @@ class Tracker:
             own = fingerprint(where, state)
         found = comms.world.allgather(own)
         if len(set(found)) == 1:
-            return _ALIKE, [state]
+            return ALIKE, [state]
         by_stage = found[:: comms.replicas.size]
         is_by_stage = all(
             one == by_stage[at // comms.replicas.size] for at, one in enumerate(found)
         )
-        by, kept = (_BY_STAGE, by_stage) if is_by_stage else (_BY_RANK, found)
+        by, kept = (BY_STAGE, by_stage) if is_by_stage else (BY_RANK, found)
         if (size := sum(one.index_bytes + one.array_bytes for one in kept)) > _MOST_DIFFERING_BYTES:
             raise HpcshardError(
                 f"{where} differs from {by} to {by}, and takes {size >> 20} MiB in all, but the "
@@ -135,7 +135,7 @@ class Tracker:
             comms.world.warn(
                 f"{where} differs from {by} to {by}, so a resume will need {len(kept)} {by}s"
             )
-        sends = by == _BY_RANK or comms.replicas.rank == 0
+        sends = by == BY_RANK or comms.replicas.rank == 0
         states = comms.world.gather([copied(where, state)] if sends else [])
         return by, [one for some in states for one in some]
 

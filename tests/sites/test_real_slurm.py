@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from hpcshard.cli.main import main
 from hpcshard.planning.cluster_file import read_cluster
 from support import jobs, launcher, two_nodes
 from support.slurm import BatchJob
@@ -249,3 +250,27 @@ def test_a_job_that_is_killed_at_its_time_limit_is_requeued(slow_jobs):
 def test_a_job_that_is_always_warned_before_it_saves_leaves_the_queue(slow_jobs):
     output = slow_jobs[2].ends_as("FAILED", requeues=2, status=1)
     assert "stopped 3 times without a new checkpoint" in output
+
+
+@pytest.mark.mpi
+@pytest.mark.parametrize(("options", "requeues"), [((), 0), (("--np=3", "--"), 1)])
+def test_a_node_that_flips_a_bit_is_dropped(submit, tmp_path, capsys, options, requeues):
+    """A job that cannot do with fewer ranks comes back through the queue, on other nodes."""
+    script = "-m", "support.audited"
+    job = submit("--nodes=3", "elastic", *options, sys.executable, *script, "--faulty=n2")
+    expected = jobs.uninterrupted(tmp_path, 20, *script)
+    output = job.ends_as("COMPLETED", requeues=requeues, status=0)
+    assert "rank 1 on n2 is at fault" in output and "resuming" in output
+    assert job.digest() == expected
+    assert job.sizes() == ([3] if requeues else [3, 2])
+    assert main(["status", str(tmp_path / "run"), "--json"]) == 0
+    facts = json.loads(capsys.readouterr().out)
+    assert (facts["audits_passed"], facts["hosts_set_aside"]) == (2, ["n2"])
+
+
+@pytest.mark.mpi
+@pytest.mark.parametrize("allocation", ["--nodes=2 --ntasks-per-node=1", "--ntasks=1"])
+def test_check_runs_inside_an_allocation_of_fewer_tasks(cluster, tmp_path, allocation):
+    command = jobs.HPCSHARD, "check", "--steps=2", sys.executable, "-m", "support.flawed"
+    assert "PASSED" in cluster.run("salloc", *allocation.split(), *command, cwd=tmp_path)
+    assert not list(tmp_path.iterdir())

@@ -167,12 +167,11 @@ class Slurm(Scheduler):
     def exclude(self, hosts: Sequence[str]) -> None:
         job = self._described
         nodes = ",".join(filter(None, [job.excluded, *hosts]))
-        ask(
-            "scontrol",
-            "update",
-            f"JobId={job.name_in_array or self.job_id}",
-            f"ExcNodeList={nodes}",
-        )
+        command = "scontrol", "update", f"JobId={job.name_in_array or self.job_id}"
+        try:
+            ask(*command, f"ExcNodeList={nodes}")
+        except SchedulerError:  # The requeue's TERM reaches all of the job's processes, once.
+            ask(*command, f"ExcNodeList={nodes}")
 
     def _describe(self) -> JobInfo:
         for pause in _RETRY_SECONDS:

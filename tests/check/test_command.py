@@ -1,0 +1,95 @@
+"""`hpcshard check` on real ranks: the causes that it names, and what it makes of bad commands."""
+
+import re
+import signal
+import sys
+
+import pytest
+
+from hpcshard.cli.main import main
+from support import checking, forking, jobs
+from support.checking import causes_in, check
+from support.waiting import wait_for
+
+pytestmark = pytest.mark.mpi
+
+
+def flawed(*flaws):
+    return "--", *forking.python(), "-m", "support.flawed", *flaws
+
+
+def test_a_sound_script_passes_and_its_own_run_and_checkpoints_stay(mpiexec, tmp_path):
+    mpiexec(2, "-m", "support.flawed", "best", "short", cwd=tmp_path, python=forking.python())
+    assert {"run", "best", "exported"} <= {path.name for path in tmp_path.iterdir()}
+    (tmp_path / "exported").write_text("a month's work")
+    output = check(tmp_path, "--ranks=1, 3", *flawed("best", "short"))
+    assert "PASSED: 4 steps have the same bits on 1 and 3 ranks" in output
+    assert "on 1 rank, resumed from step 2" in output.partition("on 3 ranks")[2]
+    assert re.search(r"Note: A resume does not bring back the script's 'seen'\. ", output)
+
+
+@pytest.mark.parametrize(
+    ("flaws", "causes", "expected"),
+    [
+        (["init"], ["NOT REPEATABLE"], r"at the start.*\n  weights: 'w'\nUsual fix: Seed"),
+        (["late"], ["NOT REPEATABLE"], r"at step 5, in\n  gradients: 'b', 'w'"),
+        (["rank"], ["DEPENDS ON THE RANK"], r"(?s)one on 2 first differ at step 1.*'own_rng'"),
+        (["1", "own clock"], ["DEPENDS ON THE RANK"], "'timer, which differs from rank.*\nstage=1"),
+        (["counter"], ["STATE LOST ON RESUME"], r"(?s)step 4, in\n  gradients: 'b'\n.*'seen'"),
+        (["tracked"], ["STATE LOST ON RESUME"], r"in\n  tracked objects: 'forgetful.total'\n"),
+        (
+            ["ema", "three"],
+            ["DEPENDS ON THE RANK", "STATE LOST ON RESUME"],
+            r"(?s)resumed on 3 first differ at step 4.*weights: 'update_average.average.w'",
+        ),
+    ],
+)
+def test_the_cause_is_named(tmp_path, flaws, causes, expected):
+    output = check(tmp_path, *flawed(*flaws), status=1)
+    assert causes_in(output) == causes, output
+    assert re.search(expected, output), output
+
+
+def test_a_pipeline_gets_the_ranks_that_it_needs(tmp_path):
+    gpt = *forking.python(), jobs.GPT, "--pipeline=2", "--dtype=float16"
+    assert "on 2, 4 and 6 ranks" in check(tmp_path, "--steps=2", *gpt)
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        (lambda: ["true"], "ended with no step of an hpcshard.Run"),
+        (lambda: ["--timeout=0.5", "sleep", "600"], "no progress for 0.5 s, before its first"),
+        (lambda: flawed("crash"), r"(?s)on 2 ranks, the command failed.*the planted fault"),
+        (lambda: flawed("new folder"), "did not resume, but began at step 0"),
+    ],
+)
+def test_a_command_that_cannot_be_checked(tmp_path, command, expected):
+    assert re.search(expected, check(tmp_path, *command(), status=1))
+
+
+def test_a_signal_ends_the_ranks_and_removes_the_scratch_folder(tmp_path):
+    process, mark = checking.start(tmp_path, sys.executable, "-m", "support.flawed", "hang")
+    wait_for(lambda: any(p.read_text().count("\n") == 2 for p in tmp_path.glob(".*/1/seen")))
+    process.send_signal(signal.SIGINT)
+    checking.finish(process, mark)
+    assert process.returncode == 130
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ([], "no command to run. Try: hpcshard check --"),
+        (["no-such-program"], "is not found"),
+        (["mpiexec", "-n", "2", "true"], "Leave mpiexec out"),
+        (["--steps=1", "true"], "--steps must be a whole number of at least 2"),
+        (["--ranks=4", "true"], "two or more different counts"),
+        (["--ranks=2,x", "true"], "two or more different counts"),
+        (["--timeout=0", "true"], "--timeout must be"),
+        (["--scratch=/no/such/folder", "true"], "cannot write in /no/such/folder"),
+    ],
+)
+def test_bad_arguments(capsys, words, expected):
+    assert main(["check", *words]) == 1
+    assert expected in capsys.readouterr().err
