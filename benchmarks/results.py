@@ -24,6 +24,7 @@ PARTS = (
     "checkpoints",
     "pipelines",
     "restarts",
+    "audits",
     "overheads",
     "digests",
 )
