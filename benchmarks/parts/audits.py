@@ -4,6 +4,7 @@ import shutil
 import tempfile
 import time
 from functools import partial
+from itertools import pairwise
 
 from tables import median, table, timing
 
@@ -54,7 +55,7 @@ def audited_in_turn(each, rows, is_pipeline, width, rounds):
             take(step)
     if mesh.rank == 0:
         shutil.rmtree(folder)
-    seconds = [later - start for start, later in zip(starts[4:], starts[5:], strict=False)]
+    seconds = [later - start for start, later in pairwise(starts[4:])]
     return {"plain": seconds[::2], "audited": seconds[1::2]}
 
 

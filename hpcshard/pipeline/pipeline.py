@@ -1,7 +1,6 @@
 """The public pipeline: a model as a list of layers, together with its sharded optimizer."""
 
 import copy
-import dataclasses
 import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -135,10 +134,12 @@ class Pipeline(EngineOwner):
             load: Microbatch -> `(inputs, target)`. Only the first and last stages call it.
         """
         microbatches, executor = self._prepare("step", microbatches, load)
+        # Before `load` draws from its rng.
+        first = copy.deepcopy(microbatches[:1]) if self._comms.audits else []
         try:
             training = self._train(executor, microbatches, load)
             for audit in self._comms.audits:
-                self._audit(audit, microbatches[:1], load)
+                self._audit(audit, first, load)
         except HpcshardError:
             self._engine.discard_step()
             raise
@@ -181,13 +182,11 @@ class Pipeline(EngineOwner):
 
     def _audit(self, audit: Audit, first: list[Microbatch], load: Load) -> None:
         """Each extra microbatch goes through the stages by itself, after the step's own."""
-        firsts = self._comms.replicas.allgather(first) if audit.is_due else []
-        for source in audit.extras(takes_part=bool(first)):
+        audit.attach(first)
+        for has_one in audit.extras(takes_part=bool(first)):
             if "audit" not in self._executors:
                 self._executors["audit"] = self._new_executor("audit", 1)
-            # Copies, whose `rng` has not been drawn from.
-            extra = [] if source is None else list(map(dataclasses.replace, firsts[source]))
-            self._train(self._executors["audit"], extra, load)
+            self._train(self._executors["audit"], audit.attachment(-1) if has_one else [], load)
 
     def _build(
         self,

@@ -294,6 +294,8 @@ class Engine:
         in_force = f"step {before.step} at lr {rates} of {names}"
         totals = total_up(self._shard, self._ties.touched(touched), self.comms, in_force)
         self._ties.mark(touched, totals.ties_touched)
+        for audit in self.comms.audits:
+            audit.raise_if_failed()
         for check in self.step_checks:
             check(totals.microbatches)
 

@@ -76,7 +76,7 @@ class Loader:
         """
         microbatches = self._sampler.at(step)
         share, is_stale = len(microbatches), self._source.is_stale(step)
-        audit = next((audit for audit in self._dealer.comms.audits if audit.is_due), None)
+        audit = next(iter(self._dealer.comms.audits), None)
         for place, microbatch in enumerate(microbatches):
             if audit and place >= share:
                 batch = self._source.take_extra(microbatch, audit)
@@ -272,14 +272,14 @@ class _StreamSource:
     def offer(self, batch: Any, audit: Audit) -> None:
         """Another rank would have to read this one's stream from the start of its epoch."""
         torch.save(batch, file := io.BytesIO())
-        self._attachment = len(audit.attached)
-        audit.attached.append(file.getvalue())
+        self._attachment = audit.attach(file.getvalue())
 
     def take_extra(self, microbatch: Microbatch, audit: Audit) -> Any:
         def here(storage: Any, place: str) -> Any:
             return storage if place == "cpu" else storage.cuda()
 
-        return torch.load(io.BytesIO(audit.received[self._attachment]), here, weights_only=False)
+        file = io.BytesIO(audit.attachment(self._attachment))
+        return torch.load(file, here, weights_only=False)
 
 
 class _OfStreams:

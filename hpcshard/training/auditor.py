@@ -14,6 +14,7 @@ from hpcshard.core.records import RankOnHost
 from hpcshard.core.undo import Undo
 from hpcshard.sharding.audit import Audit, Mismatch
 from hpcshard.sharding.engine import Engine
+from hpcshard.sharding.voting import Verdict
 from hpcshard.training.history import set_aside_after
 from hpcshard.training.sampler import Dealer
 from hpcshard.training.status import Ending, RunStatus
@@ -23,10 +24,10 @@ _MOST_NAMED = 4
 
 
 class Auditor:
-    """Audits every so many steps of one launch. Construction and `check` are collective.
+    """Audits every so many steps of one launch. All but `close` is collective.
 
-    `record` is the part of the run's checkpoints that it keeps: how many audits have `passed`, and
-    the `step` after the last. `undo` is for what the run itself holds.
+    `record` is its part of the run's checkpoints: how many audits have `passed`, and the `step` up
+    to which the run is trusted. `undo` is for what the run itself holds.
     """
 
     def __init__(
@@ -41,15 +42,16 @@ class Auditor:
     ) -> None:
         self._every, self._engine, self._dealer, self._comms = every, engine, dealer, engine.comms
         self._folder, self._status, self._record, self._undo = folder, status, record, undo
-        world = self._comms.world
+        world, step = self._comms.world, engine.steps_taken
         here = RankOnHost(world.job_rank, socket.gethostname(), mpi().COMM_WORLD.rank)
         self._ranks = world.allgather(here)
         self._audit: Audit | None = None
-        self._has_seen_loop = False
+        self._step, self._has_tried = step, bool(record)
         self.failure: str | None = None
         """Once it is set, the run's state is not to be trusted."""
-        record.setdefault("passed", 0)
-        record.setdefault("step", engine.steps_taken)  # What came before any audit is trusted.
+        # What came before any audit is trusted. The checkpoint knows of none that followed it.
+        later = min(world.broadcast(status.trusted_before), step)
+        record.update(passed=record.get("passed", 0), step=max(record.get("step", step), later))
         self._note_record()
         most = -(-dealer.batching.largest // dealer.settings["microbatch"])
         self._firsts = dealer.assignment.firsts()
@@ -60,73 +62,76 @@ class Auditor:
             )
 
     def begin_step(self, step: int) -> None:
-        """A launch's first step shows whether the loop can be audited, which may be hours away."""
-        self.end_step()
-        is_due, audits = (step + 1) % self._every == 0, self._comms.audits
-        if (is_due or not self._has_seen_loop) and self._has_two_replicas(self._dealer.count(step)):
+        """A run's first step has a trial audit, or a loop that is unfit would fail hours later."""
+        self._step, audits = step + 1, self._comms.audits
+        if (self._is_due or not self._has_tried) and self._has_two_replicas(
+            self._dealer.count(step)
+        ):
             if not audits:  # Or another run on this mesh has begun one.
-                audits.append(Audit(self._comms, self._ranks, is_due=is_due))
-            self._audit = audit = audits[0]
-            audit.is_due |= is_due
-            audit.undo += self._undo
+                audits.append(Audit(self._comms, self._ranks))
+            self._audit, self._has_tried = audits[0], True
+            self._audit.undo += self._undo
+            self._audit.on_mismatch.append(self._fail)
 
     def end_step(self) -> None:
-        if self._audit:
-            self._audit = None
-            self._comms.audits.clear()
-
-    def check(self) -> None:
-        """Before the update. It raises on all ranks unless the step may be applied."""
+        """Raises if the run has failed an audit, even if the script has caught that."""
+        audit = self._audit
+        self.close()
         if self.failure:
             raise HpcshardError(self.failure)
-        if not (audit := self._audit):
+        if audit is None or self._engine.steps_taken != self._step:
             return
-        step = self._engine.steps_taken + 1
-        if audit.mismatch:
-            raise self._fail(step, audit.mismatch)
-        if self._comms.world.first_rank_with(audit.has_seen_loop) is None:
+        audit.raise_if_failed()
+        if not audit.has_seen_loop:
             self._status.forbid_relaunch("the script's loop cannot be audited")
             raise HpcshardError(
                 "audit_every adds a microbatch to a loop over sampler.at(step) or loader.at(step), "
-                f"but step {step} had no loop that trains on each item as it comes. Do not copy or "
-                "index the items or read ahead, and call opt.step() after that loop"
+                f"but step {self._step} had no loop that trains on each item as it comes. Do not "
+                "copy or index the items or read ahead, and call opt.step() after that loop"
             )
-        self._has_seen_loop = True
-        if audit.has_passed:
-            self._record.update(passed=self._record["passed"] + 1, step=step)
+        if audit.has_compared and self._is_due:
+            self._record.update(passed=self._record["passed"] + 1, step=self._step)
             self._note_record()
+
+    def close(self) -> None:
+        audit, self._audit = self._audit, None
+        self._comms.audits[:] = [other for other in self._comms.audits if other is not audit]
+
+    @property
+    def _is_due(self) -> bool:
+        """One that a step had too few microbatches for stays so."""
+        return self._step // self._every > self._record["step"] // self._every
 
     def _has_two_replicas(self, microbatches: int) -> bool:
         return int((self._firsts < microbatches).sum()) > 1
 
     def _note_record(self) -> None:
-        self._folder.trusted_step = self._record["step"]
-        self._status.update_launch(audits_passed=self._record["passed"])
+        self._folder.trusted_step = step = self._record["step"]
+        self._status.update_launch(audits_passed=self._record["passed"], trusted_step=step)
 
-    def _fail(self, step: int, mismatch: Mismatch) -> HpcshardError:
-        """Record the failure and, unless the script is to blame, give up what was not audited."""
+    def _fail(self, mismatch: Mismatch) -> str:
+        """Record the failure, and give up the checkpoints that no clean audit has followed."""
         one, other = map(str, mismatch.pair)
         what = f"the gradient of {listed(mismatch.parameters, _MOST_NAMED)}"
-        self.failure = text = (
-            f"step {step} failed its audit, and was not applied: in microbatch "
-            f"{self._firsts[mismatch.source]}, "
+        reason = f"step {self._step} failed its audit"
+        self.failure = (
+            f"{reason}, and was not applied: in microbatch {self._firsts[mismatch.source]}, "
             f"{what if mismatch.parameters else 'what a stage hands on'} differs between "
             f"{'two tries on ' + one if one == other else one + ' and ' + other}. "
             f"{_verdict(mismatch)}"
         )
-        folder, world = self._folder, self._comms.world
-        folder.finish_pending()
-        folder.confirm_lease()
-        remedy = ""
+        world, remedy = self._comms.world, ""
+        self._folder.finish_pending()
+        self._folder.confirm_lease()
         with world.failing_together():
-            if world.rank == 0 and mismatch.all_disagree:
-                self._status.forbid_relaunch("the script is not deterministic")
-            elif world.rank == 0:
+            if world.rank == 0:
                 remedy = self._go_back(self._status.run)
-            reason = f"step {step} failed its audit"
-            self._status.end(Ending("failed", step - 1, reason, faulty=mismatch.faulty))
-        self.failure = text + world.broadcast(remedy)
-        return HpcshardError(self.failure)
+            if mismatch.verdict is Verdict.ALL_DISAGREE:
+                self._status.forbid_relaunch("the script is not deterministic")
+            step = self._engine.steps_taken
+            self._status.end(Ending("failed", step, reason, faulty=mismatch.faulty))
+        self.failure += world.broadcast(remedy)
+        return self.failure
 
     def _go_back(self, run: Path) -> str:
         trusted, saved = self._record["step"], checkpoints_in(run)
@@ -139,7 +144,7 @@ class Auditor:
             if step is None:
                 (run / SAVED_NAME).unlink(missing_ok=True)
             aside = set_aside_after(run, trusted)
-        return f"{text}. The checkpoints that no audit has followed are now in {aside}"
+        return f"{text}. The checkpoints that no clean audit has followed are now in {aside}"
 
 
 def _verdict(mismatch: Mismatch) -> str:
@@ -151,10 +156,8 @@ def _verdict(mismatch: Mismatch) -> str:
             f"By a vote of {voters}, {names} {'is' if len(faulty) == 1 else 'are'} at fault. If "
             f"{_CHECK} passes the script, have that hardware tested"
         )
-    if mismatch.all_disagree:
-        return (
-            f"All {voters} disagree, so the script is not deterministic. {_CHECK} finds the cause"
-        )
+    if mismatch.verdict is Verdict.ALL_DISAGREE:
+        return f"All {voters} disagree, so the script is not deterministic. {_CHECK} finds why"
     return (
         f"A vote of {voters} is tied. Either some hardware is faulty, or the script is not "
         f"deterministic across ranks, which {_CHECK} shows"

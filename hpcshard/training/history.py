@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 
 from hpcshard.checkpoint.files import explained, make_folder, names_in, sync_folder
-from hpcshard.checkpoint.folders import SAVED_NAME, checkpoints_at, checkpoints_in
+from hpcshard.checkpoint.folders import SAVED_NAME, checkpoints_at, checkpoints_in, step_folder
 from hpcshard.checkpoint.index import file_name, optimizers_in, read_index
 from hpcshard.checkpoint.lease import RunLease
 from hpcshard.core.checks import listed
@@ -117,4 +117,5 @@ def _copy_records(run: Path, target: Path) -> None:
 
 def _end_at(run: Path, step: int, reason: str) -> None:
     MetricsFile(run, step).close()
-    end_records_at(run, step, reason)
+    audits = (read_index(step_folder(run, step)).run or {}).get("audits", {})
+    end_records_at(run, step, reason, audits.get("passed"))

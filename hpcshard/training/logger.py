@@ -205,7 +205,7 @@ class _RedoneSteps:
             self.warn()
             self._step, before = step, self._recorded.pop(step, {})
             self._differences = {
-                key: f"its {key} was {before[key]!r}, and is now {line[key]!r}"
+                key: f"its {key} was {_shown(before[key])}, and is now {_shown(line[key])}"
                 for key in RESULTS
                 if before.get(key, line[key]) != line[key]
             }
@@ -221,6 +221,10 @@ class _RedoneSteps:
                 *(self._step, "; ".join(self._differences.values())),
             )
             self._recorded, self._differences = {}, {}
+
+
+def _shown(result: object) -> str:
+    return "missing or not finite" if result is None else repr(result)
 
 
 def announce(text: str) -> None:

@@ -210,7 +210,7 @@ class Run:
                     self._saver.audits,
                     undo,
                 )
-                resources.callback(auditor.end_step)
+                resources.callback(auditor.close)
             self._has_stopped = False
             engine.step_checks.append(self._check_before_update)
             resources.callback(engine.step_checks.remove, self._check_before_update)
@@ -497,8 +497,8 @@ class Run:
                 f"but the sampler deals {dealt}. Accumulate once for each item of "
                 "sampler.at(step); to skip one, give it a weight of 0"
             )
-        if self._auditor:
-            self._auditor.check()
+        if self._auditor and self._auditor.failure:  # The script has caught it.
+            raise HpcshardError(self._auditor.failure)
 
     def _check_skipped(self) -> None:
         """Above 1, a dynamic loss scale may be the cause, and is still on its way down."""

@@ -1,7 +1,6 @@
 """Deals samples to microbatches, and microbatches to ranks, with no state but the step."""
 
-import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -92,10 +91,8 @@ class Sampler:
         Args:
             step: The step's number, counted from 0.
         """
-        dealer, step = self._dealer, whole_number("step", step, minimum=0)
-        if audits := dealer.comms.audits:
-            return _Audited(dealer.own(step), audits, functools.partial(dealer.first_of, step))
-        return dealer.own(step)
+        own = self._dealer.own(whole_number("step", step, minimum=0))
+        return _Audited(own, audits) if (audits := self._dealer.comms.audits) else own
 
     def steps_in(self, epochs: int) -> int:
         """The number of steps that begin in the first so many epochs.
@@ -111,18 +108,12 @@ class Sampler:
 class _Audited(list[Microbatch]):
     """A rank's microbatches in a step that has an audit. Only iterating shows the extra one."""
 
-    def __init__(
-        self,
-        own: list[Microbatch],
-        audits: list[Audit],
-        first_of: Callable[[int], list[Microbatch]],
-    ) -> None:
+    def __init__(self, own: list[Microbatch], audits: list[Audit]) -> None:
         super().__init__(own)
-        self._audits, self._first_of = audits, first_of
+        self._audits = audits
 
     def __iter__(self) -> Iterator[Microbatch]:
-        own = super().__iter__()
-        return self._audits[0].dealt(own, self._first_of) if self._audits else own
+        return self._audits[0].dealt(self[:]) if self._audits else super().__iter__()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (self[:],)
@@ -148,13 +139,7 @@ class Dealer:
         return int(-(-self.batching.span(step).size // self.settings["microbatch"]))
 
     def own(self, step: int) -> list[Microbatch]:
-        return self._made(step, self.assignment.numbers(self.comms.replicas.rank, self.count(step)))
-
-    def first_of(self, step: int, replica: int) -> list[Microbatch]:
-        """Any replica's first microbatch, if it has one."""
-        return self._made(step, self.assignment.numbers(replica, self.count(step))[:1])
-
-    def _made(self, step: int, numbers: list[int]) -> list[Microbatch]:
+        numbers = self.assignment.numbers(self.comms.replicas.rank, self.count(step))
         if not numbers:
             return []
         span, size = self.batching.span(step), self.settings["microbatch"]

@@ -97,6 +97,8 @@ class Launch(msgspec.Struct, kw_only=True):
     slowest: list[RankTimes]
     audits_passed: _Count | UnsetType = UNSET
     """In the steps that stand, over all launches."""
+    trusted_step: _Count | UnsetType = UNSET
+    """That of the last clean audit."""
     hosts_set_aside: list[str] | UnsetType = UNSET
     """Those that audits have told a supervisor to go on without, over all launches."""
 
@@ -143,6 +145,8 @@ class RunStatus:
         self._next_poll = self._next_beat = 0.0
         self._request: str | None = None
         self.launch: Launch | None = None
+        self.trusted_before = 0
+        """The `trusted_step` of the launch before, after `begin`."""
         self.requests: Requests | None = None
         self._warn_once = WarnOnce(
             lambda error: (
@@ -159,7 +163,9 @@ class RunStatus:
         number, path = max(_launch_files(self.run).items(), default=(0, None))
         self.launch, self._path = launch, self.run / LAUNCHES / f"{number + 1}.json"
         before = read_record(path, Launch) if path else None
-        launch.hosts_set_aside = before.hosts_set_aside if before else UNSET
+        if before:
+            launch.hosts_set_aside = before.hosts_set_aside
+            self.trusted_before = before.trusted_step or 0
         if path and before and before.state == "running":
             before.catch_up(self.run, last_line)
             before.time = min(before.time, time.time())
@@ -296,13 +302,14 @@ def last_launch(run: Path) -> Launch | None:
     return next(filter(None, (read_record(path, Launch) for _, path in newest_first)), None)
 
 
-def end_records_at(run: Path, step: int, reason: str) -> None:
+def end_records_at(run: Path, step: int, reason: str, audits_passed: int | None) -> None:
     """Make a run's records those of one that has stopped at an earlier step."""
     (run / _STOP_RECORD).unlink(missing_ok=True)
     for _, path in sorted(_launch_files(run).items(), reverse=True):
         launch = read_record(path, Launch)
         if launch and (launch.first_step < step or launch.first_step == step == launch.step):
             launch.step, launch.state, launch.reason = step, "stopped", reason
+            launch.audits_passed = UNSET if audits_passed is None else audits_passed
             write_record(path, launch)
             return
         path.unlink()

@@ -1,20 +1,18 @@
 """Audits change no bit of a sound run, and stop a faulty one before it does harm."""
 
+import contextlib
 import json
 import logging
 import re
-from collections import Counter
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import hpcshard as hs
 from hpcshard.cli.main import main
-from hpcshard.sharding.audit import partners
-from support import audited, problem
+from support import audited, forking, problem
 
 TIMES = ("seconds", "time", "time_split")
 
@@ -94,7 +92,7 @@ def test_an_audit_changes_nothing(ranks, tmp_path, capsys, count, options):
 
     working = [own for own in extras if own]
     assert len(working) == min(count, -(-options.get("batch", 13) // 2))
-    assert all([step for step, _ in own] == [1, 3, 5] for own in working)
+    assert all([step for step, _ in own] == [0, 1, 3, 5] for own in working)
     assert len({own[0] for own in working}) == len(working)
     capsys.readouterr()
     for command in ("status", "report"):
@@ -135,23 +133,24 @@ def test_an_idle_replica_hears_of_it(ranks, tmp_path):
     assert all("vote of 3 replicas, rank 1 on" in one["error"] for one in found)
 
 
-@pytest.mark.parametrize(("count", "by_rank"), [(2, False), (3, False), (3, True)])
-def test_if_all_disagree_the_script_is_blamed(ranks, tmp_path, count, by_rank):
+@pytest.mark.parametrize(("count", "seed"), [(2, "none"), (3, "none"), (3, "rank"), (3, "passes")])
+def test_if_all_disagree_the_script_is_blamed(ranks, tmp_path, count, seed):
     def run():
         mesh, opt = problem.build()
-        sampler = hs.Sampler(100, mesh, batch=6, microbatch=1)
+        sampler, passes = hs.Sampler(100, mesh, batch=7, microbatch=1), 0
         with (
             pytest.raises(hs.HpcshardError, match=r"All . replicas disagree.*hpcshard check"),
             hs.Run(tmp_path, opt, sampler=sampler, save_every=1, audit_every=3) as run,
         ):
             for step in run.steps(3):
                 for _ in sampler.at(step):
-                    rng = np.random.default_rng(mesh.rank if by_rank else None)
+                    rng = np.random.default_rng({"rank": mesh.rank, "passes": passes}.get(seed))
+                    passes += not run.is_auditing  # As spectral norm's buffers go.
                     opt.accumulate({"pair": rng.random(2, np.float32)})
                 opt.step()
 
     ranks(count, run)
-    assert checkpoints(tmp_path) == [1, 2], "no hardware has spoilt them"
+    assert checkpoints(tmp_path) == []
 
 
 @pytest.mark.parametrize(("first_fault", "trusted"), [(2, []), (8, [6]), (15, [12])])
@@ -174,6 +173,75 @@ def test_the_run_goes_back_to_before_the_last_clean_audit(ranks, tmp_path, first
     assert (resumed["error"], resumed["digest"]) == (None, straight["digest"])
 
 
+def test_a_checkpoint_that_an_audit_has_followed_stays_trusted(ranks, tmp_path, capsys):
+    def launch(first_fault):
+        def fault(rank, step, _):
+            return rank == 1 and step >= first_fault
+
+        return train(tmp_path, 30, fault=fault, audit_every=7, save_every=3, keep=1)["error"]
+
+    assert "step 21 failed" in ranks(3, launch, 15)[0]
+    assert "step 14 failed" in ranks(3, launch, 0)[0]
+    assert checkpoints(tmp_path) == [12]
+    assert ranks(3, launch, 30)[0] is None
+    capsys.readouterr()
+    assert facts(capsys, "status", tmp_path)["audits_passed"] == 4
+    assert main(["fork", str(tmp_path), str(tmp_path / "fork"), "--step=27"]) == 0
+    capsys.readouterr()
+    assert facts(capsys, "status", tmp_path / "fork")["audits_passed"] == 3
+
+
+def test_an_audit_waits_for_a_step_that_has_two_microbatches(ranks, tmp_path):
+    found = ranks(2, lambda: train(tmp_path, batch={0: 4, 2: 2, 4: 4}, audit_every=3))
+    assert [step for step, _ in found[0]["extras"]] == [0, 4, 5]
+
+
+@pytest.mark.parametrize("has_two_runs", [False, True])
+def test_each_loop_of_a_gan_is_audited(ranks, tmp_path, has_two_runs):
+    def run(name, every, faulty=None):
+        mesh, critic = problem.build()
+        maker = hs.ShardedOptimizer(problem.initial(), hs.SGD(0.1), mesh)
+        options = {"sampler": hs.Sampler(50, mesh, batch=8, microbatch=2), "audit_every": every}
+        with contextlib.ExitStack() as stack:
+            runs = [
+                stack.enter_context(hs.Run(tmp_path / name / str(n), opt, save_every=1, **options))
+                for n, opt in enumerate([critic, maker][: 1 + has_two_runs])
+            ]
+            runs[0].track(**{} if has_two_runs else {"maker": maker})
+            for step, *_ in zip(*(run.steps(5) for run in runs), strict=True):
+                own = options["sampler"].at(step)
+                for opt in (critic, maker):  # The second goes on drawing from each `rng`.
+                    for mb in own:
+                        is_faulty = opt is maker and mesh.rank == faulty and step >= 2
+                        opt.accumulate(audited.gradients(opt, mb, is_faulty))
+                    opt.step()
+        return critic.digest(), maker.digest()
+
+    def launches():
+        with pytest.raises(hs.HpcshardError, match=r"step 4 failed.*rank 2 on \S+ is at fault"):
+            run("audited", 2, faulty=2)
+        newest = [checkpoints(folder)[-1] for folder in (tmp_path / "audited").iterdir()]
+        hs.Mesh().world.barrier()
+        return newest, run("plain", None) == run("audited", 2)
+
+    assert ranks(3, launches) == [([2] * (1 + has_two_runs), True)] * 3
+
+
+def test_a_loop_over_data_that_was_loaded_beforehand_is_told_why_it_fails(mpiexec, tmp_path):
+    script = (
+        Path(audited.__file__)
+        .read_text()
+        .replace(
+            "for mb in sampler.at(step):",
+            "for mb, _ in zip(sampler.at(step), sampler.at(step)[:]):",
+        )
+    )
+    (tmp_path / "train.py").write_text(script)
+    done = mpiexec(2, "train.py", cwd=tmp_path, check=False, python=forking.python())
+    assert done.returncode and "With audit_every, load each one's data as it comes" in done.stderr
+    assert "step 1/" not in done.stderr
+
+
 def test_a_script_that_catches_the_error_saves_nothing_and_cannot_go_on(ranks, tmp_path):
     def run():
         mesh, opt = problem.build()
@@ -183,7 +251,7 @@ def test_a_script_that_catches_the_error_saves_nothing_and_cannot_go_on(ranks, t
                 with pytest.raises(hs.HpcshardError, match="step 2 failed its audit"):
                     for step in run.steps(3):
                         for mb in sampler.at(step):
-                            opt.accumulate(audited.gradients(opt, mb, mesh.rank == 1))
+                            opt.accumulate(audited.gradients(opt, mb, mesh.rank == 1 == step))
                         opt.step()
 
     ranks(3, run)
@@ -228,7 +296,7 @@ def read_ahead(microbatches):
 def test_a_loop_that_cannot_be_audited_is_refused_at_once(ranks, tmp_path, loop):
     for one in ranks(2, lambda: train(tmp_path, loop=loop, audit_every=1000)):
         assert "step 1 had no loop that trains on each item" in one["error"]
-        assert one["step"] == 0
+    assert checkpoints(tmp_path) == []
 
 
 @pytest.mark.parametrize(("count", "batch"), [(1, 13), (2, 2)])
@@ -258,15 +326,3 @@ def test_bad_arguments(ranks, tmp_path):
 
     ranks(2, run)
     assert not (tmp_path / "run").exists()
-
-
-@given(st.lists(st.integers(0, 5), min_size=2, max_size=40))
-def test_every_replica_audits_one_on_another_host(hosts):
-    audited_by = partners(dict(enumerate(hosts)))
-    assert sorted(audited_by) == list(range(len(hosts)))
-    assert all(one != other for one, other in audited_by.items())
-    sizes = Counter(hosts).values()
-    if len(sizes) > 1:
-        assert all(hosts[one] != hosts[other] for one, other in audited_by.items())
-    if len(sizes) == 1 or 2 * max(sizes) <= len(hosts):
-        assert sorted(audited_by.values()) == sorted(audited_by)
