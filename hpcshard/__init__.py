@@ -16,6 +16,9 @@ __version__ = VERSION
 if _runtime.launched_tasks(os.environ):  # A rank can fail before it reaches Mesh().
     _abort.abort_job_on_failure()
 
+if os.environ.get("HPCSHARD_CHECK"):  # A script may clear its folder before it opens a Run.
+    importlib.import_module("hpcshard.core.write_guard").guard_checkpoints()
+
 # Each name is imported on first use, so that the command starts without NumPy or HDF5.
 _HOMES = {
     "SGD": "sharding.rules",

@@ -70,9 +70,9 @@ class History:
     """What one launch, or several that resumed each other, have observed of a script's runs."""
 
     def __init__(self, *launches: Sequence[Observation]) -> None:
-        self.states: dict[tuple[int, int], Mapping[str, Hashes]] = {}
+        self.states: dict[tuple[int, str], Mapping[str, Hashes]] = {}
         """By step and run. A launch's first counts only where none has ended."""
-        self.resumed: dict[int, Observation] = {}
+        self.resumed: dict[str, Observation] = {}
         """By run, the first of the last launch."""
         for launch in launches:
             for one in launch:
@@ -101,7 +101,7 @@ class History:
 
     def changing(self, kind: str) -> list[str]:
         """Those that are not the same after every step."""
-        values: dict[tuple[int, str], set[str]] = {}
+        values: dict[tuple[str, str], set[str]] = {}
         for (_, run), state in self.states.items():
             for name, value in state.get(kind, {}).items():
                 values.setdefault((run, name), set()).add(value)

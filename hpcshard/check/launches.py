@@ -42,12 +42,14 @@ class Launches:
 
     def __post_init__(self) -> None:
         self._numbers, self._reaper = itertools.count(1), Reaper()
-        self._real_folder = ""
+        self._real_folder, self._began = "", self.folder.stat().st_mtime
 
     def run(self, name: str, ranks: int, steps: int) -> list[Observation]:
         """Take up to so many steps, from where an earlier launch of that name has stopped."""
         (own := self.folder / str(next(self._numbers))).mkdir()
-        plan = Trial(str(self.folder / name), steps, str(own / "seen"), str(own / "multiple"))
+        plan = Trial(
+            str(self.folder / name), steps, self._began, str(own / "seen"), str(own / "multiple")
+        )
         for path in (plan.observations, plan.multiple):  # NFS may deny a new file for a minute.
             Path(path).touch()
         write_record(own / "trial.json", plan)
@@ -72,7 +74,7 @@ class Launches:
                 f"the command ran on {counted(seen[0].ranks, 'rank')}, not on {ranks}. Give the "
                 "script alone, with no launcher, and see `hpcshard doctor`"
             )
-        if seen and {it.run for it in seen} == {it.run for it in seen if it.is_saved}:
+        if any(it.is_saved and not it.run for it in seen):
             return [it for it in seen if not it.is_saved]
         message = f"on {counted(ranks, 'rank')}, {self._failure(status, seen, error)}"
         if multiples := Path(plan.multiple).read_text("ascii").split():

@@ -96,10 +96,10 @@ def _report(experiment: Experiment) -> int:
     findings = experiment.findings()
     *most, last = map(str, experiment.ranks)
     passed = (
-        f"PASSED: {experiment.steps} steps have the same bits on {', '.join(most)} and {last} "
-        "ranks, stopped and resumed."
+        f"PASSED: {experiment.steps} steps of {experiment.folder} have the same bits on "
+        f"{', '.join(most)} and {last} ranks, stopped and resumed."
     )
-    notes = [f"Note: {note} That has not changed the training so far." for note in experiment.notes]
+    notes = [f"Note: {note}" for note in experiment.notes]
     for lines in ([finding.lines() for finding in findings] or [[passed]]) + [notes] * bool(notes):
         print("", *lines, sep="\n")
     return int(bool(findings))

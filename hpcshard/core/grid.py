@@ -7,7 +7,7 @@ from hpcshard.core.errors import HpcshardError
 
 
 class UnfitRanksError(HpcshardError):
-    """A mesh needs a multiple of `multiple` ranks."""
+    """A mesh needs a multiple of `multiple` ranks. That is 0 if it fits only one number."""
 
     def __init__(self, message: str, multiple: int = 1) -> None:
         super().__init__(message)
@@ -43,7 +43,7 @@ class Grid:
                 f"a mesh of {shape} needs {need} ranks, but the job has {ranks}. "
                 "Launch that many, or change the mesh: an axis left unset takes the remaining "
                 "ranks",
-                fixed,
+                0 if complete else fixed,
             )
         rest = ranks // fixed
         return cls(

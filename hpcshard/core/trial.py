@@ -19,9 +19,11 @@ Hashes = dict[str, str]
 class Observation(msgspec.Struct):
     """A run's state as a launch begins, or after a step. No layout changes it."""
 
-    run: int
-    """How many the script had opened before this one."""
+    run: str
+    """Empty for the first that the script trains, which decides when it stops. Else its folder."""
     step: int
+    updates: int
+    """The launch's steps so far that were not skipped."""
     state: dict[str, Hashes]
     """By kind, such as "gradients", and then by name."""
     ranks: int
@@ -37,11 +39,13 @@ class Trial(msgspec.Struct):
     scratch: str
     """The folder that takes all that the script saves. A later launch may resume from it."""
     steps: int
-    """How many this launch takes."""
+    """How many this launch takes, besides skipped ones."""
+    began: float
+    """When the check did, by the clock of the scratch folder's file system."""
     observations: str
     """A file that gets a line for each Observation."""
     multiple: str
-    """A file that gets the ranks that the script's mesh needs, if the launch's do not fit it."""
+    """A file that gets `UnfitRanksError.multiple`, if the launch's ranks do not fit the mesh."""
 
     def add(self, observation: Observation) -> None:
         with Path(self.observations).open("ab") as file:
@@ -75,4 +79,7 @@ def for_writing(path: Path) -> Path:
 def for_reading(path: Path) -> Path:
     """As `for_writing`, if the check has written there."""
     diverted = for_writing(path)
-    return diverted if diverted is not path and diverted.exists() else path
+    if diverted is path or not diverted.exists():
+        return path
+    is_parent = diverted.is_dir() and all(inner.is_dir() for inner in diverted.iterdir())
+    return path if is_parent else diverted

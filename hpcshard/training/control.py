@@ -5,7 +5,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -108,11 +108,10 @@ class JobControl:
         status: RunStatus,
         signals: StopSignals,
         scheduler: Scheduler,
-        last_step: int | None,
+        is_check_over: Callable[[], bool],
     ) -> None:
         self._world, self._status, self._signals = world, status, signals
-        self._last_step = last_step
-        """At which `hpcshard check` wants the launch to stop."""
+        self._is_check_over = is_check_over
         self._reason: str | None = None
         self._resize: ResizeRequest | HpcshardError | None = None
         """This rank's request for a relaunch, or what is wrong with it."""
@@ -145,7 +144,7 @@ class JobControl:
                 self._reason = "the allocation's time limit is near"
             end = self._deadline.end
             self._status.update_launch(deadline=round(end) if 0 <= end < 2**53 else None)
-        if self._last_step is not None and step >= self._last_step:
+        if self._is_check_over():
             self._reason = "hpcshard check"
         if number := self._signals.received:
             self._reason = f"{signal.Signals(number).name} on rank {self._world.job_rank}"

@@ -1,11 +1,10 @@
 """Writes down a run's state after each step, for `hpcshard check` to compare between launches."""
 
 import functools
-import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -23,7 +22,7 @@ from hpcshard.training.variables import script_variables
 
 _PIECE = 1 << 20  # Elements that are widened at a time.
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
-_runs_opened = itertools.count()
+_MOST_SKIPPED = 50  # A dynamic loss scale takes up to 16 to come down.
 
 Name = tuple[str, str]
 """A kind of state, and a name within it."""
@@ -31,6 +30,9 @@ Name = tuple[str, str]
 
 class Observer:
     """For one launch of one run. All is collective. `resources` ends its watch of the steps."""
+
+    _leader: ClassVar["Observer | None"] = None
+    """That of the first run to begin a step."""
 
     def __init__(
         self,
@@ -42,14 +44,27 @@ class Observer:
         resources: ExitStack,
     ) -> None:
         self._trial, self._folder, self._engine, self._tracker = trial, folder, engine, tracker
-        self._extra, self._resources, self._run = extra, resources, next(_runs_opened)
+        self._extra, self._resources = extra, resources
         self._world = engine.comms.world
         self._watched: set[str] = set()
         self._gradients: Counter[Name] = Counter()
+        self._first_step, self._updates = engine.steps_taken, 0
         self.has_begun = False
+
+    @property
+    def leads(self) -> bool:
+        """Whether the launch ends with this run."""
+        return Observer._leader is self
+
+    def has_seen_enough(self) -> bool:
+        skipped = self._engine.steps_taken - self._first_step - self._updates
+        return self.leads and (self._updates >= self._trial.steps or skipped >= _MOST_SKIPPED)
 
     def observe(self) -> None:
         """Before a launch's first step, and after each."""
+        self._engine.comms.check_same_collective("the end of a step")
+        Observer._leader = Observer._leader or self
+        self._updates += self.has_begun and not self._engine.counters.skipped
         sums, self._gradients, self.has_begun = self._gradients, Counter(), True
         hashes: dict[Name, str] = {}
         for name, engine in self._engines().items():
@@ -107,8 +122,9 @@ class Observer:
         engine, job = self._engine, mpi().COMM_WORLD
         if self._world.rank == 0 and job.rank == 0:
             is_exact = not any(one.settings.sends_sums for one in self._engines().values())
-            facts = job.size, _legible(self._folder), is_exact, is_saved
-            self._trial.add(Observation(self._run, engine.steps_taken, state, *facts))
+            folder = _legible(self._folder)
+            place = "" if self.leads else folder, engine.steps_taken, self._updates
+            self._trial.add(Observation(*place, state, job.size, folder, is_exact, is_saved))
 
 
 def _add_slots(sums: "Counter[Name]", prefix: str, engine: Engine) -> None:

@@ -179,8 +179,13 @@ class Run:
                 scheduler=self._scheduler,
                 claim=self._folder.token,
             )
-            last_step = step + self._trial.steps if self._trial else None
-            self._control = JobControl(world, status, self._signals, self._scheduler, last_step)
+            self._control = JobControl(
+                world,
+                status,
+                self._signals,
+                self._scheduler,
+                lambda: bool(self._observer and self._observer.has_seen_enough()),
+            )
             threads.callback(self._control.close)
             self._saver = RunSaver(
                 self._dir,
@@ -460,8 +465,6 @@ class Run:
             means, flags = exchange_step(self._engine.comms, call, seconds, flags, arrival)
             self._met_at = self._clock.now()
         self._logger.end_step(seconds, means)
-        if self._observer:
-            self._observer.observe()
         return flags
 
     def _check_step(self, *, leaving: bool) -> bool:
@@ -486,6 +489,8 @@ class Run:
                 "once. Accumulate all of a step's microbatches, then step"
             )
         self._reached = self._engine.steps_taken
+        if self._observer:
+            self._observer.observe()
         return True
 
     def _check_before_update(self, made: range) -> None:
@@ -542,7 +547,7 @@ class Run:
         self._control.pass_stop_on()
         if self._has_ctrl_c():
             self._interrupt_all()
-        if self._observer and self._observer.has_begun:  # What follows may export the model.
+        if self._observer and self._observer.leads:  # What follows may export the model.
             raise PlannedExit(STOPPED_EARLY)
 
     def _finish(self, ending: Ending, *, edits_possible: bool = True) -> None:

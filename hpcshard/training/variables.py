@@ -1,13 +1,14 @@
 """Finds the script's own variables, by which `hpcshard check` sees state that no checkpoint has."""
 
 import contextlib
+import functools
 import itertools
 import math
 import random
 import sys
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from types import FrameType, FunctionType, ModuleType
+from types import FrameType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from hpcshard.core.values import fingerprint, is_tensor
 _MOST_OBJECTS, _MOST_ITEMS = 20_000, 2_000  # For each variable, and for each container.
 _SMALL_ELEMENTS = 4096
 _TABLES_OF_MODULES = ("_modules", "_parameters", "_buffers")
+_LINKS = (FunctionType, MethodType, ModuleType, functools.partial)
 _HOLDS_CALLBACKS = "hpcshard.torch.transformers.trainer"
 
 
@@ -29,7 +31,8 @@ def script_variables(shapes: Sequence[tuple[int, ...]]) -> dict[str, Hashes]:
     "copies" are arrays with the `shapes` of weights, "generators" random ones, and "variables"
     all else. "global generators" are those of the libraries.
     """
-    of_weights = {shape for shape in shapes if math.prod(shape) > 1}
+    # An average has the matrices too, while a tally by class may have the shape of a bias.
+    of_weights = {shape for shape in shapes if len(shape) > 1} or set(shapes) - {()}
     of_weights.add((sum(map(math.prod, shapes)),))
     roots: dict[str, Any] = {}
     frame: FrameType | None = sys._getframe()
@@ -85,7 +88,7 @@ def _walk(
             is_container = issubclass(kind, dict | list | tuple | deque)
             if is_container and is_own:
                 yield "variables", path, len(value)
-            is_own = is_own if is_container or kind is FunctionType else is_scripts(kind)
+            is_own = is_own if is_container or kind in _LINKS else is_scripts(kind)
             for key, item in itertools.islice(_parts_of(value), _MOST_ITEMS):
                 pending.append(
                     (path if key in _TABLES_OF_MODULES else f"{path}.{key}", item, is_own)
@@ -108,8 +111,16 @@ def _parts_of(value: Any) -> Iterable[tuple[object, Any]]:
     """It calls no code of the object's, which might be collective or slow."""
     kind = type(value)
     is_ours = str(kind.__module__).startswith("hpcshard.") and kind.__module__ != _HOLDS_CALLBACKS
-    if is_ours or issubclass(kind, type | ModuleType):
+    if is_ours or issubclass(kind, type):
         return ()
+    if issubclass(kind, ModuleType):
+        names = object.__getattribute__(value, "__dict__")
+        is_own = names.get("__file__") and _is_scripts(names["__name__"], names["__file__"])
+        return [item for item in names.items() if is_own and not item[0].startswith("__")]
+    if kind is MethodType:
+        return [("__self__", value.__self__)]
+    if kind is functools.partial:
+        return [("func", value.func), ("args", value.args), ("keywords", value.keywords)]
     if kind is FunctionType:
         is_own = _is_scripts(value.__module__ or "", value.__code__.co_filename)
         return _closure_of(value) if is_own else ()
@@ -120,8 +131,16 @@ def _parts_of(value: Any) -> Iterable[tuple[object, Any]]:
         table = value if issubclass(kind, dict) else object.__getattribute__(value, "__dict__")
         items = list(itertools.islice(dict.items(table), _MOST_ITEMS))
     except (AttributeError, TypeError):
-        return ()
+        return _slots_of(value) if is_scripts(kind) else ()
     return ((key if type(key) in (str, int) else at, item) for at, (key, item) in enumerate(items))
+
+
+def _slots_of(value: object) -> Iterator[tuple[str, Any]]:
+    for base in type(value).__mro__:
+        for name, slot in vars(base).items():
+            with contextlib.suppress(AttributeError):  # It has no value yet.
+                if type(slot) is MemberDescriptorType:
+                    yield name, slot.__get__(value)
 
 
 def _closure_of(function: FunctionType) -> Iterator[tuple[str, Any]]:

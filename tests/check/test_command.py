@@ -1,6 +1,7 @@
 """`hpcshard check` on real ranks: the causes that it names, and what it makes of bad commands."""
 
 import re
+import shutil
 import signal
 import sys
 
@@ -14,18 +15,39 @@ from support.waiting import wait_for
 pytestmark = pytest.mark.mpi
 
 
+TWO_RUNS = """
+import hpcshard as hs
+from support import problem
+(mesh, maker), (_, critic) = problem.build(), problem.build()
+with hs.Run("maker", maker) as run:
+    for step in run.steps(10):
+        with hs.Run("critic", critic) as inner:
+            for _ in inner.steps(2 * step + 2):
+                problem.train(critic, mesh, 1)
+        problem.train(maker, mesh, 1)
+"""
+
+
 def flawed(*flaws):
     return "--", *forking.python(), "-m", "support.flawed", *flaws
 
 
 def test_a_sound_script_passes_and_its_own_run_and_checkpoints_stay(mpiexec, tmp_path):
     mpiexec(2, "-m", "support.flawed", "best", "short", cwd=tmp_path, python=forking.python())
-    assert {"run", "best", "exported"} <= {path.name for path in tmp_path.iterdir()}
+    shutil.copytree(tmp_path / "best", tmp_path / "base", dirs_exist_ok=True)
+    assert (tmp_path / "base/run/metrics.jsonl").exists()
     (tmp_path / "exported").write_text("a month's work")
-    output = check(tmp_path, "--ranks=1, 3", *flawed("best", "short"))
-    assert "PASSED: 4 steps have the same bits on 1 and 3 ranks" in output
-    assert "on 1 rank, resumed from step 2" in output.partition("on 3 ranks")[2]
-    assert re.search(r"Note: A resume does not bring back the script's 'seen'\. ", output)
+    output = check(tmp_path, "--ranks=1, 3", *flawed("best", "short", "warm start"))
+    assert f"PASSED: 4 steps of {tmp_path}/base/run have the same bits on 1 and 3 ranks" in output
+    assert "on 1 rank, resumed from step 1" in output.partition("on 3 ranks")[2]
+    assert "Note: The run ended after 4 steps" in output
+    assert "Note: A resume does not bring back the script's 'seen', 'by_class'. " in output
+    assert "the script would change best, which" in check(tmp_path, *flawed("clear"), status=1)
+
+
+def test_only_the_first_of_several_runs_decides_when_to_stop(tmp_path):
+    (tmp_path / "gan.py").write_text(TWO_RUNS)
+    assert "PASSED: 6 steps" in check(tmp_path, *forking.python(), "gan.py")
 
 
 @pytest.mark.parametrize(
@@ -37,10 +59,11 @@ def test_a_sound_script_passes_and_its_own_run_and_checkpoints_stay(mpiexec, tmp
         (["1", "own clock"], ["DEPENDS ON THE RANK"], "'timer, which differs from rank.*\nstage=1"),
         (["counter"], ["STATE LOST ON RESUME"], r"(?s)step 4, in\n  gradients: 'b'\n.*'seen'"),
         (["tracked"], ["STATE LOST ON RESUME"], r"in\n  tracked objects: 'forgetful.total'\n"),
+        (["periodic"], ["STATE LOST ON RESUME"], "resumed from step 2 first differ at step 3"),
         (
-            ["ema", "three"],
+            ["ema", "three", "overflow"],
             ["DEPENDS ON THE RANK", "STATE LOST ON RESUME"],
-            r"(?s)resumed on 3 first differ at step 4.*weights: 'update_average.average.w'",
+            r"(?s)on 3 first differ at step 10.*weights: 'update_average.update.__self__.values.w'",
         ),
     ],
 )
@@ -61,6 +84,8 @@ def test_a_pipeline_gets_the_ranks_that_it_needs(tmp_path):
         (lambda: ["true"], "ended with no step of an hpcshard.Run"),
         (lambda: ["--timeout=0.5", "sleep", "600"], "no progress for 0.5 s, before its first"),
         (lambda: flawed("crash"), r"(?s)on 2 ranks, the command failed.*the planted fault"),
+        (lambda: flawed("nan"), "took 0 steps, but the check needs 2. It skipped 50"),
+        (lambda: flawed("fixed"), "fits only one number of ranks"),
         (lambda: flawed("new folder"), "did not resume, but began at step 0"),
     ],
 )

@@ -38,6 +38,8 @@ with hs.Run("run", opt, sampler=sampler) as run:
                 opt.backward((model(rows[mb.indices]) - seen).square().mean())
         opt.step()
         ema.update_parameters(model)
+        for name in ("best.pt", "run/last.pt"):
+            torch.save(ema.state_dict(), name)
 """
 
 SAVING_TRAINER = """
@@ -55,6 +57,7 @@ usual = lightning.Trainer
 callbacks = [
     ModelCheckpoint("kept", every_n_train_steps=1, save_last="link"),
     LambdaCallback(on_train_epoch_end=lambda trainer, _: trainer.save_checkpoint("kept/last.ckpt")),
+    LambdaCallback(on_train_start=lambda trainer, _: open(f"{trainer.log_dir}/notes", "w").close()),
     WeightAveraging(),
 ]
 changes = {"logger": True, "enable_checkpointing": True, "limit_train_batches": 12}
@@ -78,6 +81,7 @@ runpy.run_path(sys.argv.pop(1), run_name="__main__")
 )
 def test_the_usual_flaws_are_named(tmp_path, flaw, cause, expected):
     (tmp_path / "train.py").write_text(SCRIPT)
+    (tmp_path / "best.pt").write_text("a month's work")
     output = check(tmp_path, *forking.python(torch=True), "train.py", flaw, status=1)
     assert causes_in(output) == [cause] and re.search(expected, output), output
 

@@ -1,7 +1,9 @@
 """A training script in NumPy, with the flaws that its arguments name."""
 
+import shutil
 import sys
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -32,18 +34,22 @@ class Forgetful:
         pass
 
 
-def moving_average(params):
-    average = {name: array.copy() for name, array in params.items()}
+@dataclass(slots=True)
+class Average:
+    values: dict
 
-    def update():
+    def update(self, params):
         for name, array in params.items():
-            average[name] += 0.01 * (array - average[name])
+            self.values[name] += 0.01 * (array - self.values[name])
 
-    return update
+
+def moving_average(params):
+    update = Average({name: array.copy() for name, array in params.items()}).update
+    return lambda: update(params)
 
 
 def main():
-    mesh = hs.Mesh()
+    mesh = hs.Mesh(data=2, sharding=1) if "fixed" in flaws else hs.Mesh()
     rng = np.random.default_rng(None if "init" in flaws else 0)
     params = {"w": rng.random((20, 30), np.float32), "b": np.zeros(30, np.float32)}
     groups = {"w": hs.Muon()}
@@ -51,17 +57,25 @@ def main():
     sampler = hs.Sampler(100, mesh, batch=6, microbatch=1)
     own_rng, seen, began = np.random.default_rng(mesh.rank), 0, time.time()
     update_average, forgetful = moving_average(opt.params), Forgetful()
-    folder = f"run-{began}" if "new folder" in flaws else "run"
-    with hs.Run(folder, opt, sampler=sampler, progress=False) as run:
+    folder = f"run-{began}" if "new folder" in flaws else "base/run"
+    by_class, factor = np.zeros(30), 1
+    if "warm start" in flaws:
+        hs.load_weights("base", opt)
+    if "clear" in flaws:
+        shutil.rmtree("best")
+    with hs.Run(folder, opt, sampler=sampler, progress=False, max_skipped=None) as run:
         run.track(timer=Timer(mesh.world), forgetful=forgetful)
-        for step in run.steps(4 if "short" in flaws else 20):
+        for step in run.steps(4 if "short" in flaws else 100):
             seen += 1
+            by_class += 1
+            factor = step + 2 if step % 3 == 0 and "periodic" in flaws else factor
             for mb in sampler.at(step):
                 source = own_rng if "rank" in flaws else mb.rng
                 if "late" in flaws and step >= 4:
                     source = np.random.default_rng()
                 grads = {n: p * source.random(p.shape, np.float32) for n, p in opt.params.items()}
-                grads["b"] += seen if "counter" in flaws else 1
+                grads["b"] += seen if "counter" in flaws else factor
+                grads["b"] *= np.nan if "nan" in flaws or ("overflow" in flaws and step < 7) else 1
                 grads["b"] *= 1 + ("three" in flaws and mesh.size == 3)
                 opt.accumulate(grads)
             opt.step()

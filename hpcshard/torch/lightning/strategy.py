@@ -126,7 +126,7 @@ class Strategy(SingleDeviceStrategy):
             options.check_fit(trainer)
         savers = [one for one in trainer.checkpoint_callbacks if isinstance(one, ModelCheckpoint)]
         if current_trial():
-            trainer.loggers = [DummyLogger() for _ in trainer.loggers]
+            trainer.loggers = [_ScratchLogger() for _ in trainer.loggers]
             for saver in savers:
                 saver.dirpath = str(for_writing(Path(saver.dirpath or "checkpoints")))
         self._unplaced += [saver for saver in savers if saver.dirpath is None]
@@ -277,6 +277,17 @@ class Strategy(SingleDeviceStrategy):
             if fit:
                 fit.training.transfer.close()
                 fit.close(error)
+
+
+class _ScratchLogger(DummyLogger):
+    """Takes a logger's place under `hpcshard check`. It drops all, but scripts use its folder."""
+
+    @property
+    def save_dir(self) -> str:
+        (folder := for_writing(Path("logs"))).mkdir(parents=True, exist_ok=True)
+        return str(folder)
+
+    root_dir = log_dir = save_dir
 
 
 def _sorted_options(given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
