@@ -5,7 +5,7 @@ from functools import partial
 
 from contest.contenders import FLOOR, NAMES
 from jobs import WHEELS
-from parts import muon, network, overheads, scaling, step, training
+from parts import audits, muon, network, overheads, scaling, step, training
 from tables import duration, median, ratio, table, times
 
 MLP = training.HEADLINE
@@ -120,6 +120,11 @@ def time_split(figures):
     return f"{share:.2%} at most", share < 0.01
 
 
+def audit_cost(figures):
+    share = max(audits.cost(figures["audits"][name]) for name in audits.CASES)
+    return f"{share:.2%} at most", share < 0.015
+
+
 TARGETS = {
     f"MLP: {times(1.6)} as fast as the fastest peer": partial(mlp_faster, EVERY_PEER, 1.6),
     f"MLP: {times(2.8)} as fast as FSDP2": partial(mlp_faster, ["fsdp2"], 2.8),
@@ -150,6 +155,7 @@ TARGETS = {
     "Memory is flat (+1 MB at most) over 10,000 steps": flat,
     "Planning for 4,096 ranks takes under 5 s": planning,
     "The time split costs under 1%": time_split,
+    "`audit_every=100` costs under 1.5%": audit_cost,
 }
 
 

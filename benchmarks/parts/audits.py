@@ -11,26 +11,21 @@ from tables import median, table, timing
 import hpcshard as hs
 from parts import pipelines
 
-DEPTH, EVERY = 12, 100
-CASES = {
-    "1 microbatch of 256 rows": (1, 256, False),
-    "1 microbatch of 2 rows": (1, 2, False),
-    "8 microbatches of 64 rows": (8, 64, False),
-    "Pipeline, 4 microbatches of 64 rows": (4, 64, True),
-}
+DEPTH, EVERY, SAMPLES = 12, 100, 4096
 
 
-def module_step(mesh, sampler, rows, width):
+def module_step(mesh, sampler, rows, width, workers=0):
     import torch
     from torch import nn
 
     blocks = (nn.Sequential(nn.Linear(width, width), nn.Tanh()) for _ in range(DEPTH))
-    model, x = nn.Sequential(*blocks), torch.from_numpy(pipelines.inputs(rows, width))
+    model, x = nn.Sequential(*blocks), torch.from_numpy(pipelines.inputs(SAMPLES, width))
+    loader = hs.torch.Loader(x, sampler, num_workers=workers, persistent_workers=workers > 0)
     opt = hs.torch.shard(model, torch.optim.AdamW(model.parameters()), mesh)
 
     def take(step):
-        for mb in sampler.at(step):
-            opt.backward((model(x + mb.number) - x).square().mean())
+        for batch in loader.at(step):
+            opt.backward((model(batch) - batch).square().mean())
         opt.step()
 
     return opt, take
@@ -42,12 +37,23 @@ def pipeline_step(mesh, sampler, rows, width):
     return pipe, lambda step: pipe.step(sampler.at(step), lambda mb: (x + mb.number, x))
 
 
-def audited_in_turn(each, rows, is_pipeline, width, rounds):
+CASES = {
+    "1 microbatch of 256 rows": (module_step, 1, 256, 1024),
+    "The same, from a worker": (partial(module_step, workers=1), 1, 256, 1024),
+    "1 microbatch of 2 rows": (module_step, 1, 2, 1024),
+    "The same, at width 8": (module_step, 1, 2, 8),
+    "8 microbatches of 64 rows": (module_step, 8, 64, 1024),
+    "Pipeline, 4 microbatches of 64 rows": (pipeline_step, 4, 64, 1024),
+}
+
+
+def audited_in_turn(name, tiny, rounds):
     """The seconds from the start of one step to the next, of which every other is audited."""
-    mesh = hs.Mesh(pipeline=1 + is_pipeline)
+    build, each, rows, width = CASES[name]
+    mesh = hs.Mesh(pipeline=stages_of(name))
     batch = rows * each * mesh.replicas.size
-    sampler = hs.Sampler(batch, mesh, batch=batch, microbatch=rows)
-    opt, take = (pipeline_step if is_pipeline else module_step)(mesh, sampler, rows, width)
+    sampler = hs.Sampler(SAMPLES, mesh, batch=batch, microbatch=rows)
+    opt, take = build(mesh, sampler, rows, 8 if tiny else width)
     folder, starts = mesh.world.bcast(mesh.rank or tempfile.mkdtemp(prefix="audits-")), []
     with hs.Run(folder, opt, sampler=sampler, audit_every=2, progress=False) as run:
         for step in run.steps(2 * rounds + 5):
@@ -59,15 +65,18 @@ def audited_in_turn(each, rows, is_pipeline, width, rounds):
     return {"plain": seconds[::2], "audited": seconds[1::2]}
 
 
+def stages_of(name):
+    return 1 + (CASES[name][0] is pipeline_step)
+
+
 def cost(seconds):
     return (median(seconds["audited"]) / median(seconds["plain"]) - 1) / EVERY
 
 
 def sections(suite):
-    for name, case in CASES.items():
-        arguments = *case, 8 if suite.tiny else 1024, suite.rounds(15)
-        ranks = 4 if case[-1] else 2
-        yield name, partial(suite.pool.run, audited_in_turn, *arguments, ranks=ranks)
+    for name in CASES:
+        arguments = name, suite.tiny, suite.rounds(15)
+        yield name, partial(suite.pool.run, audited_in_turn, *arguments, ranks=2 * stages_of(name))
 
 
 def tables(figures):

@@ -15,7 +15,6 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 from hpcshard.core.checks import listed, whole_number
 from hpcshard.core.errors import HpcshardError
 from hpcshard.core.microbatch import Microbatch
-from hpcshard.sharding.audit import Audit
 from hpcshard.torch import workers
 from hpcshard.torch.seeding import all_seeded as all_seeded
 from hpcshard.torch.seeding import built_seeded as built_seeded
@@ -77,17 +76,18 @@ class Loader:
         microbatches = self._sampler.at(step)
         share, is_stale = len(microbatches), self._source.is_stale(step)
         audit = next(iter(self._dealer.comms.audits), None)
+        load, attachment = self._source.load, 0
         for place, microbatch in enumerate(microbatches):
             if audit and place >= share:
-                batch = self._source.take_extra(microbatch, audit)
+                batch = load(microbatch) if load else _unpacked(audit.attachment(attachment))
             else:
                 if self._next != (step, place, share) or (is_stale and not place):
                     self._source.start(_Order(self._dealer, step, place))
                 self._next = None  # Unknown, should loading fail.
                 batch = self._source.take(microbatch)
                 self._next = (step, place + 1, share) if place + 1 < share else (step + 1, 0, share)
-                if audit and not place:
-                    self._source.offer(batch, audit)
+                if audit and not (place or load):
+                    attachment = audit.attach(_packed(batch))
             with seeded(microbatch):
                 yield batch
 
@@ -119,6 +119,20 @@ class Loader:
 def check_options(options: Mapping[str, Any]) -> None:
     if decided := sorted(options.keys() & _DECIDED_BY_SAMPLER):
         raise HpcshardError(f"hpcshard decides the batches and order. Drop {listed(decided)}")
+
+
+def _packed(batch: Any) -> bytes:
+    torch.save(batch, file := io.BytesIO())
+    return file.getvalue()
+
+
+def _unpacked(data: bytes) -> Any:
+    """Tensors that were on another rank's GPU arrive on this one's."""
+
+    def moved(storage: Any, place: str) -> Any:
+        return storage if place == "cpu" else storage.cuda()
+
+    return torch.load(io.BytesIO(data), moved, weights_only=False)
 
 
 class _Order:
@@ -156,6 +170,8 @@ class _IndexedSource:
         self._microbatches, self._dealer = Microbatches(dataset, collate), dealer
         self._options, self._order = options, _Order(dealer, 0, 0)
         self._loader = self._new_loader()
+        self.load = None if self._loader.num_workers else self._microbatches.__getitem__
+        """Gives any microbatch at once. Where nothing does, an audit sends the loaded batch."""
         self._seen: tuple[int, list[object]] | None = None
         self.positions: dict[int, Position] = {}
 
@@ -176,16 +192,6 @@ class _IndexedSource:
 
     def take(self, microbatch: Microbatch) -> Any:
         return next(self._batches)
-
-    def offer(self, batch: Any, audit: Audit) -> None:
-        """Any rank can load any microbatch."""
-
-    def take_extra(self, microbatch: Microbatch, audit: Audit) -> Any:
-        """In a worker of its own, if the others are loaded in workers: they have read ahead."""
-        options = self._options | {"persistent_workers": False, "sampler": [microbatch]}
-        options["num_workers"] = min(self._loader.num_workers, 1)
-        (batch,) = workers.start(workers.loader_of(self._microbatches, **options))
-        return batch
 
     def _new_loader(self) -> DataLoader[Any]:
         return workers.loader_of(self._microbatches, sampler=self._order, **self._options)
@@ -233,7 +239,7 @@ class _StreamSource:
         self._streams = Streams(parts, collate, dealer.batching, size, dealer.settings["seed"])
         self._dataset, self._attributes = dataset, _attributes_of(dataset)
         self._dealer, self._options = dealer, options
-        self._has_started = False
+        self._has_started, self.load = False, None
         self.positions: dict[int, Position] = {}
 
     def is_stale(self, step: int) -> bool:
@@ -268,18 +274,6 @@ class _StreamSource:
         if position:
             self.positions[microbatch.number] = position
         return batch
-
-    def offer(self, batch: Any, audit: Audit) -> None:
-        """Another rank would have to read this one's stream from the start of its epoch."""
-        torch.save(batch, file := io.BytesIO())
-        self._attachment = audit.attach(file.getvalue())
-
-    def take_extra(self, microbatch: Microbatch, audit: Audit) -> Any:
-        def here(storage: Any, place: str) -> Any:
-            return storage if place == "cpu" else storage.cuda()
-
-        file = io.BytesIO(audit.attachment(self._attachment))
-        return torch.load(file, here, weights_only=False)
 
 
 class _OfStreams:

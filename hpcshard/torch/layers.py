@@ -35,7 +35,7 @@ from hpcshard.torch.buffers import buffer_facts
 from hpcshard.torch.malloc import GradientHeap, return_free_memory, tunes_malloc
 from hpcshard.torch.model_state import ModelState
 from hpcshard.torch.running_stats import RunningStats
-from hpcshard.torch.seeding import built_seeded, torch_seeded
+from hpcshard.torch.seeding import built_seeded, others_kept, torch_seeded
 from hpcshard.torch.tensor_parts import is_dense
 from hpcshard.torch.validation import checked_module
 
@@ -339,7 +339,7 @@ def _seed_others(rng: np.random.Generator) -> None:
 
 
 class _OthersKept:
-    """A block after which NumPy and `random` are as before, unless it lies in another.
+    """As `others_kept`, unless it lies in another such block.
 
     Reading their states costs several times as much as seeding them, so a chunk does it only once.
     """
@@ -347,18 +347,13 @@ class _OthersKept:
     _depth: ClassVar[int] = 0
 
     def __enter__(self) -> None:
-        if not _OthersKept._depth:
-            self._numpy: Any = np.random.get_state(legacy=False)
-            self._python = random.getstate()
-            if self._numpy["bit_generator"] == "MT19937":  # NumPy reads a list back more quickly.
-                self._numpy["state"]["key"] = self._numpy["state"]["key"].tolist()
+        self._block = _NO_CONTEXT if _OthersKept._depth else others_kept()
+        self._block.__enter__()
         _OthersKept._depth += 1
 
     def __exit__(self, *_: object) -> None:
         _OthersKept._depth -= 1
-        if not _OthersKept._depth:
-            np.random.set_state(self._numpy)
-            random.setstate(self._python)
+        self._block.__exit__(None, None, None)
 
 
 def _after_hooks(parameter: nn.Parameter, gradient: Tensor) -> Tensor | None:

@@ -5,7 +5,7 @@ import multiprocessing
 import random
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -42,12 +42,22 @@ def seeded_for_loading(
 @contextlib.contextmanager
 def all_seeded(rng: np.random.Generator) -> Iterator[None]:
     """A block in which the global generators of torch, NumPy and `random` are seeded from `rng`."""
-    numpy_state, python_state = np.random.get_state(), random.getstate()
-    try:
+    with others_kept():
         np.random.seed(rng.integers(1 << 32, size=2))
         random.seed(rng.bytes(8))
         with torch_seeded(rng):
             yield
+
+
+@contextlib.contextmanager
+def others_kept() -> Iterator[None]:
+    """A block after which the global generators of NumPy and `random` are as before."""
+    numpy_state: Any = np.random.get_state(legacy=False)
+    python_state = random.getstate()
+    if numpy_state["bit_generator"] == "MT19937":  # NumPy reads a list back more quickly.
+        numpy_state["state"]["key"] = numpy_state["state"]["key"].tolist()
+    try:
+        yield
     finally:
         np.random.set_state(numpy_state)
         random.setstate(python_state)
