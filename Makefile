@@ -27,7 +27,8 @@ demo: $(VENV)/installed $(MPI_WHEEL)
 test: $(VENV)/installed-dev $(MPI_WHEEL)
 	$(VENV)/bin/python -m pytest -n 2 --dist loadfile --ignore tests/sites $(ARGS)
 
-# The slow tests on real schedulers and in other Python environments. Name files in SITES.
+# The slow tests on real schedulers, in other Python environments, and of `hpcshard check`.
+# Name files in SITES.
 SITES ?= tests/sites
 test-sites: $(VENV)/installed-dev $(MPI_WHEEL) $(VENV)/mpi/openmpi
 	$(VENV)/bin/python -m pytest -n 2 --dist loadfile $(SITES) $(ARGS)

@@ -150,6 +150,11 @@ class Experiment:
                     "job id or number of ranks in its name"
                 )
             yield History(*legs)
+            if (last := _last_of(seen)).updates < end - done:  # And no difference explains it.
+                raise HpcshardError(
+                    f"on {counted(ranks, 'rank')}, the run ended early, after step {last.step}. "
+                    "If the allocation's time is up, ask for more. --verbose shows the output"
+                )
 
     def _launch(self, name: str, ranks: int, steps: int, how: str) -> list[Observation]:
         self._say(f"{counted(steps, 'step')} on {counted(ranks, 'rank')}, {how}")

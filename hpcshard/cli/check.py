@@ -26,7 +26,7 @@ from hpcshard.cli.launch import checked_command, threads_for
 from hpcshard.core.checks import positive, whole_number
 from hpcshard.core.errors import HpcshardError
 from hpcshard.launch.attempt import Signals
-from hpcshard.launch.launchers import find_launcher
+from hpcshard.launch.launchers import OVERLAP, find_launcher
 from hpcshard.launch.placement import MOST_RANKS, Host
 from hpcshard.launch.schedulers import current_scheduler
 from hpcshard.launch.schedulers.flux import Flux, FluxRun
@@ -69,6 +69,7 @@ def run(args: argparse.Namespace) -> int:
     hosts = scheduler.hosts() if scheduler.has_allocation else [Host("localhost", 1)]
     flux_run = FluxRun.named_by(args.launcher) if isinstance(scheduler, Flux) else None
     launcher = flux_run or find_launcher(args.launcher, scheduler)
+    launcher.environment |= OVERLAP  # The shell of `srun --pty` holds the job's CPUs.
     variables = {name: os.environ.get(name, value) for name, value in _YIELDING.items()}
     variables |= dict.fromkeys(THREAD_VARIABLES, str(threads_for(scheduler)))
     variables["PYTHONUNBUFFERED"] = "1"

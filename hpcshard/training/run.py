@@ -13,7 +13,7 @@ from hpcshard.checkpoint.lease import BatchJob
 from hpcshard.checkpoint.run_folder import RunFolder
 from hpcshard.comm.runtime import mpi
 from hpcshard.comm.signals import StopSignals
-from hpcshard.core.checks import counted, positive, whole_number
+from hpcshard.core.checks import counted, whole_number
 from hpcshard.core.clock import PHASES
 from hpcshard.core.errors import HpcshardError, PlannedExit, log
 from hpcshard.core.exit_hook import is_orderly
@@ -21,7 +21,6 @@ from hpcshard.core.records import STOPPED_EARLY
 from hpcshard.core.trial import current_trial, for_writing
 from hpcshard.core.undo import unchanged
 from hpcshard.launch.schedulers import current_scheduler
-from hpcshard.pipeline.pipeline import Pipeline
 from hpcshard.sharding.engine import Trainable, engine_of
 from hpcshard.sharding.loss_scale import LossScale
 from hpcshard.training.auditor import Auditor
@@ -40,6 +39,7 @@ from hpcshard.training.logger import RunLogger
 from hpcshard.training.observer import Observer
 from hpcshard.training.sampler import Sampler, dealer_of
 from hpcshard.training.saves import RunSaver
+from hpcshard.training.settings import RunSettings
 from hpcshard.training.status import Ending, RunStatus, wait_for_earlier_run
 from hpcshard.training.trace import traced_steps
 
@@ -100,42 +100,29 @@ class Run:
         self._world = self._engine.comms.world
         self._engine.comms.check_same_collective("hpcshard.Run()")
         self._given_dir = agreed_path(self._world, "dir", dir)
-        saving = {"keep": keep, "keep_every": keep_every, "save_every": save_every}
-        saving["max_skipped"] = self._max_skipped = max_skipped
-        saving["audit_every"] = self._audit_every = audit_every
+        self._settings = settings = RunSettings(
+            keep, keep_every, save_every, max_skipped, audit_every, save_minutes, async_save
+        )
         with self._world.failing_together():
             self._trial, self._dir = current_trial(), for_writing(self._given_dir)
             self._dealer = None if sampler is None else dealer_of(sampler)
             if on_metrics is not None and not callable(on_metrics):
                 raise HpcshardError(f"on_metrics must be a function of a dict, not {on_metrics!r}")
-            for name, value in saving.items():
-                if value is not None or name == "keep":
-                    whole_number(name, value)
-            if audit_every and sampler is None:
-                raise HpcshardError("audit_every needs to know the microbatches. Pass sampler=")
-            if (
-                audit_every
-                and self._engine.comms.grid.pipeline > 1
-                and not isinstance(opt, Pipeline)
-            ):
-                raise HpcshardError("audit_every needs stages that an hpcshard.Pipeline runs")
-            if save_minutes is not None:
-                positive("save_minutes", save_minutes)
+            settings.check(opt, has_sampler=sampler is not None)
             self._traced, self._signals = traced_steps(trace), StopSignals(stop_signals)
             self._hang_timeout = checked_hang_timeout(hang_timeout)
-        others = {"save_minutes": save_minutes, "async_save": async_save}
-        self._world.require_same("the run's settings", saving | others)
+        self._world.require_same("the run's settings", vars(settings))
         self._scheduler = scheduler = current_scheduler()
         self._folder = RunFolder(
             self._dir,
             self._engine,
             keep=keep,
             keep_every=keep_every,
-            asynchronous=async_save and bool(save_every or save_minutes),
+            asynchronous=settings.saves_in_background,
             sampler=self._dealer.settings if self._dealer else None,
             job=BatchJob(scheduler.name, scheduler.job_id, scheduler.restarts),
         )
-        self._sampler, self._save_every, self._save_minutes = sampler, save_every, save_minutes
+        self._sampler = sampler
         self._progress, self._on_metrics, self._must_save = progress, on_metrics, False
 
         self.extra: dict[str, Any] = {}
@@ -193,29 +180,9 @@ class Run:
                 self._folder,
                 self._logger,
                 self.extra,
-                has_audits=bool(self._audit_every),
+                has_audits=bool(self._settings.audit_every),
             )
-            if self._trial:  # It has no audits, since it tells more than one that fails.
-                self._observer = Observer(
-                    self._trial,
-                    str(self._given_dir),
-                    engine,
-                    self._saver.tracker,
-                    lambda: self.extra,
-                    resources,
-                )
-            elif self._audit_every and self._dealer:
-                undo = self._logger.undone, lambda: unchanged(self.extra)
-                self._auditor = auditor = Auditor(
-                    self._audit_every,
-                    engine,
-                    self._dealer,
-                    self._folder,
-                    status,
-                    self._saver.audits,
-                    undo,
-                )
-                resources.callback(auditor.close)
+            self._start_comparing(resources)
             self._has_stopped = False
             engine.step_checks.append(self._check_before_update)
             resources.callback(engine.step_checks.remove, self._check_before_update)
@@ -326,6 +293,19 @@ class Run:
         self._require_open()
         self._control.request_resize(ranks)
 
+    def _start_comparing(self, resources: ExitStack) -> None:
+        """Under a check there are no audits, since it tells more than one that fails."""
+        engine, saver, every = self._engine, self._saver, self._settings.audit_every
+        if trial := self._trial:
+            folder, tracker = str(self._given_dir), saver.tracker
+            self._observer = Observer(trial, folder, engine, tracker, lambda: self.extra, resources)
+        elif every and self._dealer:
+            undo = self._logger.undone, lambda: unchanged(self.extra)
+            self._auditor = Auditor(
+                every, engine, self._dealer, self._folder, self._status, saver.audits, undo
+            )
+            resources.callback(self._auditor.close)
+
     def _holding_ctrl_c(self, steps: Iterator[int], loop: int) -> Iterator[int]:
         try:
             yield from steps
@@ -427,7 +407,9 @@ class Run:
             flags = self._folder.flags()
             if self._control.wants_vote(step, self._folder) or self._signals.is_interrupted:
                 flags |= WANTS_VOTE
-        minutes = self._save_minutes if self._world.rank == 0 else None  # One clock decides.
+        minutes = (
+            self._settings.save_minutes if self._world.rank == 0 else None
+        )  # One clock decides.
         is_old = minutes and time.monotonic() - self._saver.saved_at >= 60 * minutes
         if self._control.wants_save() or self._must_save or is_old:
             flags, self._must_save = flags | WANTS_SAVE, False
@@ -437,7 +419,9 @@ class Run:
             if is_first:
                 self._saver.check(self.extra)
             self._check_skipped()
-        is_due = flags & WANTS_SAVE or (self._save_every and step % self._save_every == 0)
+        is_due = flags & WANTS_SAVE or (
+            self._settings.save_every and step % self._settings.save_every == 0
+        )
         if is_due and step < total and self._folder.saved_step != step:
             self._saver.save(self.extra, wait=False)
         return bool(flags & WANTS_VOTE or is_due or is_first)  # A stop may have come meanwhile.
@@ -509,7 +493,11 @@ class Run:
         """Above 1, a dynamic loss scale may be the cause, and is still on its way down."""
         counters, scaling = self._engine.counters, self._engine.settings.loss_scale
         is_adapting = isinstance(scaling, LossScale) and counters.loss_scale > 1
-        if self._max_skipped and counters.skipped >= self._max_skipped and not is_adapting:
+        if (
+            self._settings.max_skipped
+            and counters.skipped >= self._settings.max_skipped
+            and not is_adapting
+        ):
             self._folder.finish_pending()
             raise HpcshardError(
                 f"all {counters.skipped} steps since step {counters.step - counters.skipped} were "

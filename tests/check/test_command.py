@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from hpcshard.cli.main import main
-from support import checking, forking, jobs
-from support.checking import causes_in, check
+from support import checking, forking
+from support.checking import causes_in, check, flawed
 from support.waiting import wait_for
 
 pytestmark = pytest.mark.mpi
@@ -26,10 +26,6 @@ with hs.Run("maker", maker) as run:
                 problem.train(critic, mesh, 1)
         problem.train(maker, mesh, 1)
 """
-
-
-def flawed(*flaws):
-    return "--", *forking.python(), "-m", "support.flawed", *flaws
 
 
 def test_a_sound_script_passes_and_its_own_run_and_checkpoints_stay(mpiexec, tmp_path):
@@ -50,32 +46,11 @@ def test_only_the_first_of_several_runs_decides_when_to_stop(tmp_path):
     assert "PASSED: 6 steps" in check(tmp_path, *forking.python(), "gan.py")
 
 
-@pytest.mark.parametrize(
-    ("flaws", "causes", "expected"),
-    [
-        (["init"], ["NOT REPEATABLE"], r"at the start.*\n  weights: 'w'\nUsual fix: Seed"),
-        (["late"], ["NOT REPEATABLE"], r"at step 5, in\n  gradients: 'b', 'w'"),
-        (["rank"], ["DEPENDS ON THE RANK"], r"(?s)one on 2 first differ at step 1.*'own_rng'"),
-        (["1", "own clock"], ["DEPENDS ON THE RANK"], "'timer, which differs from rank.*\nstage=1"),
-        (["counter"], ["STATE LOST ON RESUME"], r"(?s)step 4, in\n  gradients: 'b'\n.*'seen'"),
-        (["tracked"], ["STATE LOST ON RESUME"], r"in\n  tracked objects: 'forgetful.total'\n"),
-        (["periodic"], ["STATE LOST ON RESUME"], "resumed from step 2 first differ at step 3"),
-        (
-            ["ema", "three", "overflow"],
-            ["DEPENDS ON THE RANK", "STATE LOST ON RESUME"],
-            r"(?s)on 3 first differ at step 10.*weights: 'update_average.update.__self__.values.w'",
-        ),
-    ],
-)
-def test_the_cause_is_named(tmp_path, flaws, causes, expected):
-    output = check(tmp_path, *flawed(*flaws), status=1)
-    assert causes_in(output) == causes, output
-    assert re.search(expected, output), output
-
-
-def test_a_pipeline_gets_the_ranks_that_it_needs(tmp_path):
-    gpt = *forking.python(), jobs.GPT, "--pipeline=2", "--dtype=float16"
-    assert "on 2, 4 and 6 ranks" in check(tmp_path, "--steps=2", *gpt)
+def test_a_counter_outside_the_run_is_named(tmp_path):
+    """tests/sites has the other causes, whose launches take a while."""
+    output = check(tmp_path, *flawed("counter"), status=1)
+    assert causes_in(output) == ["STATE LOST ON RESUME"]
+    assert re.search(r"(?s)step 4, in\n  gradients: 'b'\n.*'seen'", output)
 
 
 @pytest.mark.parametrize(
@@ -84,6 +59,7 @@ def test_a_pipeline_gets_the_ranks_that_it_needs(tmp_path):
         (lambda: ["true"], "ended with no step of an hpcshard.Run"),
         (lambda: ["--timeout=0.5", "sleep", "600"], "no progress for 0.5 s, before its first"),
         (lambda: flawed("crash"), r"(?s)on 2 ranks, the command failed.*the planted fault"),
+        (lambda: flawed("early"), "on 2 ranks, the run ended early, after step 1"),
         (lambda: flawed("nan"), "took 0 steps, but the check needs 2. It skipped 50"),
         (lambda: flawed("fixed"), "fits only one number of ranks"),
         (lambda: flawed("new folder"), "did not resume, but began at step 0"),

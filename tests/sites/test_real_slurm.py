@@ -269,8 +269,8 @@ def test_a_node_that_flips_a_bit_is_dropped(submit, tmp_path, capsys, options, r
 
 
 @pytest.mark.mpi
-@pytest.mark.parametrize("allocation", ["--nodes=2 --ntasks-per-node=1", "--ntasks=1"])
+@pytest.mark.parametrize("allocation", ["salloc --nodes=2 --ntasks-per-node=1", "srun --ntasks=1"])
 def test_check_runs_inside_an_allocation_of_fewer_tasks(cluster, tmp_path, allocation):
     command = jobs.HPCSHARD, "check", "--steps=2", sys.executable, "-m", "support.flawed"
-    assert "PASSED" in cluster.run("salloc", *allocation.split(), *command, cwd=tmp_path)
+    assert "PASSED" in cluster.run(*allocation.split(), *command, cwd=tmp_path)
     assert not list(tmp_path.iterdir())

@@ -5,7 +5,7 @@ import uuid
 
 import psutil
 
-from support import jobs, launcher
+from support import forking, jobs, launcher
 
 
 def files_in(folder):
@@ -38,6 +38,11 @@ def check(folder, *arguments, status=0):
     assert files_in(folder) == before
     assert ("PASSED" in output) == (status == 0), output
     return output
+
+
+def flawed(*flaws):
+    """The command of support.flawed."""
+    return "--", *forking.python(), "-m", "support.flawed", *flaws
 
 
 def causes_in(output):

@@ -86,6 +86,8 @@ def main():
                 hs.save("best", opt)
                 hs.load("best", opt)
                 assert (hs.read_weights("best")["b"] == opt.params["b"]).all()
+            if "early" in flaws and mesh.size == 2:
+                break
             if "hang" in flaws and step == 1:
                 time.sleep(600)
             if "crash" in flaws and mesh.rank == 1:

@@ -73,13 +73,15 @@ def test_a_resume_notes_what_it_drops(tmp_path):
         {"step": 1, "seconds": 100},
         {"step": 2, "seconds": 1, "time_split": split},
         {"step": 3, "seconds": 20, "time_split": "the user's", "long": "x" * 200_000},
-        {"step": 4, "seconds": "the user's"},
+        {"step": 4, "seconds": "the user's", "loss": 0.5},
     ]
     text = "".join(json.dumps(line) + "\n" for line in lines) + '{"step": 5, "sec'
     (tmp_path / "metrics.jsonl").write_text(text)
     metrics = MetricsFile(tmp_path, 1)
     metrics.close()
-    assert metrics.tail == Tail(lines[-1], dropped_steps=3, dropped_seconds=3 + 20)
+    assert metrics.tail == Tail(
+        lines[-1], dropped_steps=3, dropped_seconds=3 + 20, results={2: {}, 3: {}, 4: {"loss": 0.5}}
+    )
     assert records(tmp_path) == lines[:1]
 
 

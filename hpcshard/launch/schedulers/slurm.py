@@ -59,7 +59,7 @@ class Slurm(Scheduler):
     def connect(self, ranks_per_node: int | None) -> None:
         if (tasks := number_in("SLURM_STEP_NUM_TASKS") or 0) > 1:
             raise HpcshardError(
-                f"srun started {tasks} copies of `hpcshard launch`. Run it once, without srun: "
+                f"srun started {tasks} copies of this command. Run it once, without srun: "
                 "it calls srun itself"
             )
         self._described = self._latest = described = describe(self.job_id, "--details")

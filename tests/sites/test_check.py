@@ -1,12 +1,12 @@
-"""`hpcshard check` on every example, and on the usual flaws of a PyTorch script."""
+"""`hpcshard check` on every example, and on the flaws that scripts have."""
 
 import re
 import sys
 
 import pytest
 
-from support import finetuning, forking
-from support.checking import causes_in, check
+from support import finetuning, forking, jobs
+from support.checking import causes_in, check, flawed
 from support.launcher import EXAMPLES
 
 pytestmark = pytest.mark.mpi
@@ -84,6 +84,33 @@ def test_the_usual_flaws_are_named(tmp_path, flaw, cause, expected):
     (tmp_path / "best.pt").write_text("a month's work")
     output = check(tmp_path, *forking.python(torch=True), "train.py", flaw, status=1)
     assert causes_in(output) == [cause] and re.search(expected, output), output
+
+
+@pytest.mark.parametrize(
+    ("flaws", "causes", "expected"),
+    [
+        (["init"], ["NOT REPEATABLE"], r"at the start.*\n  weights: 'w'\nUsual fix: Seed"),
+        (["late"], ["NOT REPEATABLE"], r"at step 5, in\n  gradients: 'b', 'w'"),
+        (["rank"], ["DEPENDS ON THE RANK"], r"(?s)one on 2 first differ at step 1.*'own_rng'"),
+        (["1", "own clock"], ["DEPENDS ON THE RANK"], "'timer, which differs from rank.*\nstage=1"),
+        (["tracked"], ["STATE LOST ON RESUME"], r"in\n  tracked objects: 'forgetful.total'\n"),
+        (["periodic"], ["STATE LOST ON RESUME"], "resumed from step 2 first differ at step 3"),
+        (
+            ["ema", "three", "overflow"],
+            ["DEPENDS ON THE RANK", "STATE LOST ON RESUME"],
+            r"(?s)on 3 first differ at step 10.*weights: 'update_average.update.__self__.values.w'",
+        ),
+    ],
+)
+def test_the_cause_is_named(tmp_path, flaws, causes, expected):
+    output = check(tmp_path, *flawed(*flaws), status=1)
+    assert causes_in(output) == causes, output
+    assert re.search(expected, output), output
+
+
+def test_a_pipeline_gets_the_ranks_that_it_needs(tmp_path):
+    gpt = *forking.python(), jobs.GPT, "--pipeline=2", "--dtype=float16"
+    assert "on 2, 4 and 6 ranks" in check(tmp_path, "--steps=2", *gpt)
 
 
 @pytest.mark.parametrize("example", ["minimal.py", "train_gpt.py"])
