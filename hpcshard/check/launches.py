@@ -15,6 +15,7 @@ from hpcshard.core.errors import HpcshardError
 from hpcshard.core.grid import UnfitRanksError
 from hpcshard.core.records import HANG_TIMEOUT_VARIABLE, HUNG, MAILBOX_VARIABLE, write_record
 from hpcshard.core.trial import Observation, Trial
+from hpcshard.core.write_guard import remove_created
 from hpcshard.launch import rank
 from hpcshard.launch.attempt import POLL_SECONDS, LauncherProcess, Reaper, Signals
 from hpcshard.launch.launchers import Launcher
@@ -42,14 +43,24 @@ class Launches:
 
     def __post_init__(self) -> None:
         self._numbers, self._reaper = itertools.count(1), Reaper()
-        self._real_folder, self._began = "", self.folder.stat().st_mtime
+        self._began, self._last_name = self.folder.stat().st_mtime, ""
+        self._created = self.folder / "created"
+        self._created.touch()
+
+    def close(self) -> None:
+        """Remove the checkpoint files that the script's own code has left outside the folder."""
+        remove_created(self._created, self._began)
 
     def run(self, name: str, ranks: int, steps: int) -> list[Observation]:
         """Take up to so many steps, from where an earlier launch of that name has stopped."""
+        if name != self._last_name:
+            self._last_name = name
+            remove_created(
+                self._created, self._began
+            )  # A fresh start must not find another's files.
         (own := self.folder / str(next(self._numbers))).mkdir()
-        plan = Trial(
-            str(self.folder / name), steps, self._began, str(own / "seen"), str(own / "multiple")
-        )
+        files = (str(path) for path in (own / "seen", own / "multiple", self._created))
+        plan = Trial(str(self.folder / name), steps, self._began, *files)
         for path in (plan.observations, plan.multiple):  # NFS may deny a new file for a minute.
             Path(path).touch()
         write_record(own / "trial.json", plan)
@@ -68,7 +79,6 @@ class Launches:
             self._reaper.sweep()
         error, lines = process.error_text(), Path(plan.observations).read_bytes().split(b"\n")
         seen = [msgspec.json.decode(line, type=Observation) for line in lines[:-1]]
-        self._real_folder = seen[0].folder if seen else self._real_folder
         if seen and seen[0].ranks != ranks:
             raise HpcshardError(
                 f"the command ran on {counted(seen[0].ranks, 'rank')}, not on {ranks}. Give the "
@@ -106,11 +116,6 @@ class Launches:
             return (
                 "the command ended with no step of an hpcshard.Run. The check needs a Run's "
                 f"loop, or hpcshard's Trainer or Strategy{output}"
-            )
-        if self._real_folder and "No such file" in error and self._real_folder in error:
-            output += (
-                f"\nThe check does not make {self._real_folder}. Let the script make it, or leave "
-                f"its own files out while {trial.VARIABLE} is set"
             )
         how = f"failed with status {status}" if status else "ended without saving"
         return f"the command {how}, {when}:{output}"

@@ -13,6 +13,7 @@ exit status: 0 the bits are the same; 1 they differ, or the check could not be m
 """
 
 import argparse
+import contextlib
 import os
 import re
 import shutil
@@ -80,7 +81,8 @@ def run(args: argparse.Namespace) -> int:
             launches = Launches(
                 command, launcher, hosts, variables, folder, signals, timeout, args.verbose
             )
-            return _report(Experiment(launches, steps, ranks, _say))
+            with contextlib.closing(launches):
+                return _report(Experiment(launches, steps, ranks, _say))
         finally:
             shutil.rmtree(folder, ignore_errors=True)
     except Interrupted as interruption:

@@ -43,6 +43,8 @@ class ProcessGroups:
     engines: WeakSet[Any] = field(default_factory=WeakSet)
     audits: list[Any] = field(default_factory=list)
     """That of the step under way, if it has one. It covers all the mesh's optimizers."""
+    auditors: list[Any] = field(default_factory=list)
+    """Those of the open runs that have audits."""
 
     def check_same_collective(self, call: str) -> None:
         """Open a public collective: raises on every rank unless all have reached `call`."""

@@ -46,6 +46,8 @@ class Trial(msgspec.Struct):
     """A file that gets a line for each Observation."""
     multiple: str
     """A file that gets `UnfitRanksError.multiple`, if the launch's ranks do not fit the mesh."""
+    created: str
+    """A file that lists what the script has made outside `scratch`. See core.write_guard."""
 
     def add(self, observation: Observation) -> None:
         with Path(self.observations).open("ab") as file:

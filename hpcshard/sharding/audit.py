@@ -9,7 +9,7 @@ import functools
 import itertools
 import pickle
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import xxhash
@@ -53,15 +53,20 @@ class Mismatch(NamedTuple):
     replicas: int
 
 
+class AuditedRun(Protocol):
+    undo: Sequence[Undo]
+    """For what an extra microbatch may change, besides the models."""
+
+    def fail(self, mismatch: Mismatch) -> str:
+        """Collective. Returns the error's message."""
+
+
 class Audit:
     """It is in its mesh's `audits` for one step. `ranks` has all of the mesh's, in its order."""
 
     def __init__(self, comms: ProcessGroups, ranks: Sequence[RankOnHost]) -> None:
         self._comms, self._ranks = comms, ranks
-        self.undo: list[Undo] = []
-        """For what an extra microbatch may change, besides the models."""
-        self.on_mismatch: list[Callable[[Mismatch], str]] = []
-        """Each is collective, and returns the error's message."""
+        self._runs: list[AuditedRun] = comms.auditors[:]
         self.is_extra = False
         """Whether this rank is computing another's microbatch."""
         self.has_seen_loop = self.has_compared = False
@@ -143,8 +148,8 @@ class Audit:
     def raise_if_failed(self) -> None:
         """Collective. Before any optimizer's update, and at the step's end."""
         if self._mismatch:
-            while self.on_mismatch:
-                self._message = self.on_mismatch.pop()(self._mismatch)
+            while self._runs:
+                self._message = self._runs.pop().fail(self._mismatch)
             raise HpcshardError(self._message)
 
     def _lead(self, own: Sequence[Microbatch]) -> Generator[Microbatch, None, Iterable[object]]:
@@ -186,7 +191,7 @@ class Audit:
         sent = replicas.all_to_all([self._attached * is_wanted for is_wanted in wanted])
         self._received = sent[sources.get(replicas.rank, replicas.rank)]
         with contextlib.ExitStack() as stack:
-            for undo in (*self.undo, *(u for engine in self._comms.engines for u in engine.undo)):
+            for undo in (u for owner in (*self._runs, *self._comms.engines) for u in owner.undo):
                 stack.enter_context(undo())
             stack.enter_context(self._recording(checksums))
             self.is_extra, self._extras = True, self._extras + 1

@@ -9,9 +9,6 @@ if find_spec("torch") is None:
         name="torch",
     )
 
-import torch
-
-from hpcshard.core import trial, write_guard
 from hpcshard.torch import module_state
 from hpcshard.torch.data import Loader
 from hpcshard.torch.distributed import init_process_group
@@ -21,9 +18,6 @@ from hpcshard.torch.optimizer import shard
 from hpcshard.torch.seeding import seeded
 
 __all__ = ["Loader", "evaluate", "init_process_group", "layer", "loss", "seeded", "shard"]
-
-if _trial := trial.current_trial():
-    torch.save = write_guard.diverting(torch.save, _trial)
 
 # A channels-last model that version 0.1.0 pickled whole names its forward hook by this module.
 sys.modules[f"{__name__}.inventory"] = module_state

@@ -41,7 +41,7 @@ class Auditor:
         undo: Sequence[Undo],
     ) -> None:
         self._every, self._engine, self._dealer, self._comms = every, engine, dealer, engine.comms
-        self._folder, self._status, self._record, self._undo = folder, status, record, undo
+        self._folder, self._status, self._record, self.undo = folder, status, record, undo
         world, step = self._comms.world, engine.steps_taken
         here = RankOnHost(world.job_rank, socket.gethostname(), mpi().COMM_WORLD.rank)
         self._ranks = world.allgather(here)
@@ -60,6 +60,7 @@ class Auditor:
                 "audit_every needs two replicas that each have a microbatch, but there is one. "
                 "No step is audited until the run is on more"
             )
+        self._comms.auditors.append(self)
 
     def begin_step(self, step: int) -> None:
         """A run's first step has a trial audit, or a loop that is unfit would fail hours later."""
@@ -70,13 +71,10 @@ class Auditor:
             if not audits:  # Or another run on this mesh has begun one.
                 audits.append(Audit(self._comms, self._ranks))
             self._audit, self._has_tried = audits[0], True
-            self._audit.undo += self._undo
-            self._audit.on_mismatch.append(self._fail)
 
     def end_step(self) -> None:
         """Raises if the run has failed an audit, even if the script has caught that."""
-        audit = self._audit
-        self.close()
+        audit = self._end_audit()
         if self.failure:
             raise HpcshardError(self.failure)
         if audit is None or self._engine.steps_taken != self._step:
@@ -94,8 +92,13 @@ class Auditor:
             self._note_record()
 
     def close(self) -> None:
+        self._end_audit()
+        self._comms.auditors.remove(self)
+
+    def _end_audit(self) -> Audit | None:
         audit, self._audit = self._audit, None
         self._comms.audits[:] = [other for other in self._comms.audits if other is not audit]
+        return audit
 
     @property
     def _is_due(self) -> bool:
@@ -109,7 +112,7 @@ class Auditor:
         self._folder.trusted_step = step = self._record["step"]
         self._status.update_launch(audits_passed=self._record["passed"], trusted_step=step)
 
-    def _fail(self, mismatch: Mismatch) -> str:
+    def fail(self, mismatch: Mismatch) -> str:
         """Record the failure, and give up the checkpoints that no clean audit has followed."""
         one, other = map(str, mismatch.pair)
         what = f"the gradient of {listed(mismatch.parameters, _MOST_NAMED)}"

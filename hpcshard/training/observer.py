@@ -4,6 +4,7 @@ import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,6 +14,7 @@ from hpcshard.core.dtypes import HostArray, non_finite
 from hpcshard.core.errors import HpcshardError
 from hpcshard.core.trial import Hashes, Observation, Trial
 from hpcshard.core.values import fingerprint, host_copy, is_float, is_tensor
+from hpcshard.core.write_guard import make_run_folder
 from hpcshard.device.interface import BLOCK
 from hpcshard.sharding.engine import Engine
 from hpcshard.sharding.layout import Bucket, owned_segments
@@ -46,6 +48,9 @@ class Observer:
         self._trial, self._folder, self._engine, self._tracker = trial, folder, engine, tracker
         self._extra, self._resources = extra, resources
         self._world = engine.comms.world
+        if self._world.rank == 0:
+            make_run_folder(Path(folder), trial)
+        self._world.barrier()
         self._watched: set[str] = set()
         self._gradients: Counter[Name] = Counter()
         self._first_step, self._updates = engine.steps_taken, 0

@@ -38,7 +38,8 @@ def test_a_sound_script_passes_and_its_own_run_and_checkpoints_stay(mpiexec, tmp
     assert "on 1 rank, resumed from step 1" in output.partition("on 3 ranks")[2]
     assert "Note: The run ended after 4 steps" in output
     assert "Note: A resume does not bring back the script's 'seen', 'by_class'. " in output
-    assert "the script would change best, which" in check(tmp_path, *flawed("clear"), status=1)
+    for flaw, path in {"clear": "best", "own files": "base/run/config.json"}.items():
+        assert f"the script would change {path}, " in check(tmp_path, *flawed(flaw), status=1)
 
 
 def test_only_the_first_of_several_runs_decides_when_to_stop(tmp_path):
@@ -48,7 +49,7 @@ def test_only_the_first_of_several_runs_decides_when_to_stop(tmp_path):
 
 def test_a_counter_outside_the_run_is_named(tmp_path):
     """tests/sites has the other causes, whose launches take a while."""
-    output = check(tmp_path, *flawed("counter"), status=1)
+    output = check(tmp_path, *flawed("counter", "own files"), status=1)
     assert causes_in(output) == ["STATE LOST ON RESUME"]
     assert re.search(r"(?s)step 4, in\n  gradients: 'b'\n.*'seen'", output)
 

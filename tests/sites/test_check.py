@@ -38,8 +38,10 @@ with hs.Run("run", opt, sampler=sampler) as run:
                 opt.backward((model(rows[mb.indices]) - seen).square().mean())
         opt.step()
         ema.update_parameters(model)
-        for name in ("best.pt", "run/last.pt"):
-            torch.save(ema.state_dict(), name)
+        for name in ("best.pt", "new.pt", "run/last.pt"):
+            if mesh.rank == 0:
+                torch.save(ema.state_dict(), name)
+                assert torch.load(f=name)["n_averaged"] == ema.n_averaged
 """
 
 SAVING_TRAINER = """

@@ -64,6 +64,9 @@ def main():
     if "clear" in flaws:
         shutil.rmtree("best")
     with hs.Run(folder, opt, sampler=sampler, progress=False, max_skipped=None) as run:
+        if "own files" in flaws:
+            Path(folder, "config.json").write_text("{}")
+            np.save("losses.npy", np.zeros(3))
         run.track(timer=Timer(mesh.world), forgetful=forgetful)
         for step in run.steps(4 if "short" in flaws else 100):
             seen += 1

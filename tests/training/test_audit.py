@@ -227,6 +227,26 @@ def test_each_loop_of_a_gan_is_audited(ranks, tmp_path, has_two_runs):
     assert ranks(3, launches) == [([2] * (1 + has_two_runs), True)] * 3
 
 
+def test_a_run_goes_back_after_the_failed_audit_of_another(ranks, tmp_path):
+    def run():
+        mesh, first = problem.build()
+        second = hs.ShardedOptimizer(problem.initial(), hs.SGD(0.1), mesh)
+        options = {"sampler": hs.Sampler(50, mesh, batch=8, microbatch=2), "save_every": 1}
+        with (
+            pytest.raises(hs.HpcshardError, match="step 4 failed"),
+            hs.Run(tmp_path / "2", first, audit_every=2, **options) as one,
+            hs.Run(tmp_path / "5", second, audit_every=5, **options) as other,
+        ):
+            for step, _ in zip(one.steps(5), other.steps(5), strict=True):
+                for opt in (first, second):
+                    for mb in options["sampler"].at(step):
+                        opt.accumulate(audited.gradients(opt, mb, mesh.rank == 1 < step))
+                    opt.step()
+
+    ranks(3, run)
+    assert [checkpoints(tmp_path / name) for name in "25"] == [[1, 2], []]
+
+
 def test_a_loop_over_data_that_was_loaded_beforehand_is_told_why_it_fails(mpiexec, tmp_path):
     script = (
         Path(audited.__file__)
