@@ -53,6 +53,11 @@ class Trial(msgspec.Struct):
         with Path(self.observations).open("ab") as file:
             file.write(msgspec.json.encode(observation) + b"\n")
 
+    def real(self, path: Path) -> Path:
+        """Undoes `for_writing`."""
+        is_diverted = path.is_relative_to(self.scratch)
+        return Path("/", path.relative_to(self.scratch)) if is_diverted else path
+
     def note_multiple(self, ranks: int) -> None:
         with contextlib.suppress(OSError), Path(self.multiple).open("a", encoding="ascii") as file:
             file.write(f"{ranks}\n")

@@ -99,12 +99,12 @@ class Run:
         self._clock = self._engine.clock
         self._world = self._engine.comms.world
         self._engine.comms.check_same_collective("hpcshard.Run()")
-        self._given_dir = agreed_path(self._world, "dir", dir)
+        given = agreed_path(self._world, "dir", dir)
         self._settings = settings = RunSettings(
             keep, keep_every, save_every, max_skipped, audit_every, save_minutes, async_save
         )
         with self._world.failing_together():
-            self._trial, self._dir = current_trial(), for_writing(self._given_dir)
+            self._trial, self._dir = current_trial(), for_writing(given)
             self._dealer = None if sampler is None else dealer_of(sampler)
             if on_metrics is not None and not callable(on_metrics):
                 raise HpcshardError(f"on_metrics must be a function of a dict, not {on_metrics!r}")
@@ -297,7 +297,7 @@ class Run:
         """Under a check there are no audits, since it tells more than one that fails."""
         engine, saver, every = self._engine, self._saver, self._settings.audit_every
         if trial := self._trial:
-            folder, tracker = str(self._given_dir), saver.tracker
+            folder, tracker = str(trial.real(self._dir)), saver.tracker
             self._observer = Observer(trial, folder, engine, tracker, lambda: self.extra, resources)
         elif every and self._dealer:
             undo = self._logger.undone, lambda: unchanged(self.extra)

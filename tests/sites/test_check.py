@@ -144,4 +144,5 @@ def test_frameworks_pass_and_their_own_checkpoints_stay(tmp_path, wrapper, examp
     (tmp_path / "saving.py").write_text(wrapper)
     (tmp_path / theirs).parent.mkdir(parents=True)
     (tmp_path / theirs).write_text("a month's work")
-    check(tmp_path, *forking.python(torch=True), "saving.py", EXAMPLES / example)
+    output = check(tmp_path, *forking.python(torch=True), "saving.py", EXAMPLES / example)
+    assert f"6 steps of {tmp_path}/runs/" in output
