@@ -407,9 +407,8 @@ class Run:
             flags = self._folder.flags()
             if self._control.wants_vote(step, self._folder) or self._signals.is_interrupted:
                 flags |= WANTS_VOTE
-        minutes = (
-            self._settings.save_minutes if self._world.rank == 0 else None
-        )  # One clock decides.
+        every, minutes = self._settings.save_every, self._settings.save_minutes
+        minutes = minutes if self._world.rank == 0 else None  # One clock decides.
         is_old = minutes and time.monotonic() - self._saver.saved_at >= 60 * minutes
         if self._control.wants_save() or self._must_save or is_old:
             flags, self._must_save = flags | WANTS_SAVE, False
@@ -419,9 +418,7 @@ class Run:
             if is_first:
                 self._saver.check(self.extra)
             self._check_skipped()
-        is_due = flags & WANTS_SAVE or (
-            self._settings.save_every and step % self._settings.save_every == 0
-        )
+        is_due = flags & WANTS_SAVE or (every and step % every == 0)
         if is_due and step < total and self._folder.saved_step != step:
             self._saver.save(self.extra, wait=False)
         return bool(flags & WANTS_VOTE or is_due or is_first)  # A stop may have come meanwhile.
@@ -493,11 +490,8 @@ class Run:
         """Above 1, a dynamic loss scale may be the cause, and is still on its way down."""
         counters, scaling = self._engine.counters, self._engine.settings.loss_scale
         is_adapting = isinstance(scaling, LossScale) and counters.loss_scale > 1
-        if (
-            self._settings.max_skipped
-            and counters.skipped >= self._settings.max_skipped
-            and not is_adapting
-        ):
+        most = self._settings.max_skipped
+        if most and counters.skipped >= most and not is_adapting:
             self._folder.finish_pending()
             raise HpcshardError(
                 f"all {counters.skipped} steps since step {counters.step - counters.skipped} were "
