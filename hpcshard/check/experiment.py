@@ -57,9 +57,12 @@ class Experiment:
                 + f". It skipped {skipped} more, whose gradients were not finite" * bool(skipped)
             )
         self._base = counted(self.ranks[0], "rank")
-        self.notes = [f"The run ended after {self.steps} steps, and the script was ended with it."]
+        self.notes: list[str] = []
         """Of what was not checked, and of what differs but has changed no bit of the training."""
-        self.notes *= self.steps < steps
+        if self.steps < steps:
+            self.notes.append(
+                f"The run ended after {self.steps} steps, and the script was ended with it."
+            )
 
     def findings(self) -> list[Finding]:
         """The earliest first."""
@@ -85,7 +88,10 @@ class Experiment:
             on_resume = Finding(Cause.RESUME, _between_resumed(resumed), *found)
         if names := listed(generators + others, _MOST_NAMED):
             lost = f"A resume does not bring back the script's {names}."
-            on_resume.hints.append(lost) if on_resume else self.notes.append(f"{lost} {_HARMLESS}")
+            if on_resume:
+                on_resume.hints.append(lost)
+            else:
+                self.notes.append(f"{lost} {_HARMLESS}")
         return sorted(filter(None, [resized, on_resume]), key=lambda finding: finding.step)
 
     def _stopped(self, name: str, ends: Sequence[int]) -> tuple[History, Finding | None]:

@@ -53,11 +53,9 @@ class Launches:
 
     def run(self, name: str, ranks: int, steps: int) -> list[Observation]:
         """Take up to so many steps, from where an earlier launch of that name has stopped."""
-        if name != self._last_name:
+        if name != self._last_name:  # A fresh start must not find another's files.
             self._last_name = name
-            remove_created(
-                self._created, self._began
-            )  # A fresh start must not find another's files.
+            remove_created(self._created, self._began)
         (own := self.folder / str(next(self._numbers))).mkdir()
         files = (str(path) for path in (own / "seen", own / "multiple", self._created))
         plan = Trial(str(self.folder / name), steps, self._began, *files)

@@ -40,8 +40,9 @@ def load(dir: PathLike, opt: Trainable) -> Any:
     """
     with _collective("load", opt) as engine:
         world = engine.comms.world
-        path = world.broadcast(for_reading(agreed_path(world, "dir", dir)))
-        return load_checkpoint(on_first_rank(world, lambda: checkpoints_at(path)[-1]), engine)[1]
+        path = agreed_path(world, "dir", dir)
+        newest = on_first_rank(world, lambda: checkpoints_at(for_reading(path))[-1])
+        return load_checkpoint(newest, engine)[1]
 
 
 def load_weights(

@@ -233,7 +233,7 @@ class RunFolder:
         assert self._saver is not None, "the run folder is not open"
         self._started_at, step = time.monotonic(), self._engine.steps_taken
         self._outages = self._lease.outages if self._lease else 0
-        self._trusted_at_save = self.trusted_step  # A resume knows of no later audit.
+        self._trusted_at_save = self.trusted_step  # This save records no later audit.
         in_background = self._asynchronous and not wait
         path = folders.step_folder(self._path, step)
         save = self._saver.capture(

@@ -23,14 +23,13 @@ from pathlib import Path
 
 from hpcshard.check.experiment import Experiment
 from hpcshard.check.launches import Interrupted, Launches
-from hpcshard.cli.launch import checked_command, threads_for
+from hpcshard.cli.launch import checked_command, launcher_for, threads_for
 from hpcshard.core.checks import positive, whole_number
 from hpcshard.core.errors import HpcshardError
 from hpcshard.launch.attempt import Signals
-from hpcshard.launch.launchers import OVERLAP, find_launcher
+from hpcshard.launch.launchers import OVERLAP
 from hpcshard.launch.placement import MOST_RANKS, Host
 from hpcshard.launch.schedulers import current_scheduler
-from hpcshard.launch.schedulers.flux import Flux, FluxRun
 from hpcshard.launch.schedulers.slurm import Slurm
 from hpcshard.launch.supervisor import THREAD_VARIABLES
 
@@ -68,8 +67,7 @@ def run(args: argparse.Namespace) -> int:
         if isinstance(scheduler, Slurm):
             scheduler.share_cpus()
     hosts = scheduler.hosts() if scheduler.has_allocation else [Host("localhost", 1)]
-    flux_run = FluxRun.named_by(args.launcher) if isinstance(scheduler, Flux) else None
-    launcher = flux_run or find_launcher(args.launcher, scheduler)
+    launcher = launcher_for(args.launcher, scheduler)
     launcher.environment |= OVERLAP  # The shell of `srun --pty` holds the job's CPUs.
     variables = {name: os.environ.get(name, value) for name, value in _YIELDING.items()}
     variables |= dict.fromkeys(THREAD_VARIABLES, str(threads_for(scheduler)))

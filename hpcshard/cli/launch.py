@@ -24,7 +24,7 @@ from pathlib import Path
 
 from hpcshard.core.checks import non_negative, positive, whole_number
 from hpcshard.core.errors import HpcshardError
-from hpcshard.launch.launchers import find_launcher
+from hpcshard.launch.launchers import Launcher, find_launcher
 from hpcshard.launch.placement import Host, RankRange
 from hpcshard.launch.schedulers import current_scheduler, unknown_allocation
 from hpcshard.launch.schedulers.base import FixedHosts, Scheduler, say
@@ -96,8 +96,7 @@ def _supervise(options: Options, args: argparse.Namespace) -> int:
     scheduler.stop_by = min(scheduler.stop_by, stop_by)
     if args.is_per_gpu:
         scheduler.use_gpus()
-    flux_run = FluxRun.named_by(args.launcher) if isinstance(scheduler, Flux) else None
-    launcher = flux_run or find_launcher(args.launcher, scheduler)
+    launcher = launcher_for(args.launcher, scheduler)
     threads = args.threads or threads_for(scheduler)
     folder = StateFolder(args.state_dir, scheduler, options.command, threads)
     try:
@@ -164,6 +163,11 @@ def _scheduler(args: argparse.Namespace, ranks: RankRange) -> Scheduler:
     else:
         slots = ranks.least
     return FixedHosts([Host("localhost", slots)])
+
+
+def launcher_for(given: str | None, scheduler: Scheduler) -> Launcher:
+    flux_run = FluxRun.named_by(given) if isinstance(scheduler, Flux) else None
+    return flux_run or find_launcher(given, scheduler)
 
 
 def threads_for(scheduler: Scheduler) -> int:

@@ -79,7 +79,7 @@ class RankOnHost(NamedTuple):
     task: int
     """Its number in the whole job, of which a mesh may be a part."""
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         return f"rank {self.rank} on {self.host}"
 
 

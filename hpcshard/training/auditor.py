@@ -53,9 +53,8 @@ class Auditor:
         later = min(world.broadcast(status.trusted_before), step)
         record.update(passed=record.get("passed", 0), step=max(record.get("step", step), later))
         self._note_record()
-        most = -(-dealer.batching.largest // dealer.settings["microbatch"])
         self._firsts = dealer.assignment.firsts()
-        if not self._has_two_replicas(most):
+        if not self._has_two_replicas(dealer.largest_count):
             world.warn(
                 "audit_every needs two replicas that each have a microbatch, but there is one. "
                 "No step is audited until the run is on more"
@@ -73,10 +72,8 @@ class Auditor:
             self._audit, self._has_tried = audits[0], True
 
     def end_step(self) -> None:
-        """Raises if the run has failed an audit, even if the script has caught that."""
+        """Raises if the step's audit has failed since the last update, or found no loop."""
         audit = self._end_audit()
-        if self.failure:
-            raise HpcshardError(self.failure)
         if audit is None or self._engine.steps_taken != self._step:
             return
         audit.raise_if_failed()
@@ -153,8 +150,7 @@ class Auditor:
 def _verdict(mismatch: Mismatch) -> str:
     voters = counted(mismatch.replicas, "replica")
     if faulty := mismatch.faulty:
-        rest = len(faulty) - _MOST_NAMED
-        names = ", ".join(map(str, faulty[:_MOST_NAMED])) + f" and {rest} more" * (rest > 0)
+        names = listed(faulty, _MOST_NAMED)
         return (
             f"By a vote of {voters}, {names} {'is' if len(faulty) == 1 else 'are'} at fault. If "
             f"{_CHECK} passes the script, have that hardware tested"

@@ -72,7 +72,7 @@ class Observer:
         self._updates += self.has_begun and not self._engine.counters.skipped
         sums, self._gradients, self.has_begun = self._gradients, Counter(), True
         hashes: dict[Name, str] = {}
-        for name, engine in self._engines().items():
+        for name, engine in self._tracker.engines.items():
             prefix = f"{name}." * bool(name)
             if name not in self._watched:
                 self._watched.add(name)
@@ -102,7 +102,7 @@ class Observer:
         hashes.update(_leaves(("tracked objects", "run.extra"), "run.extra", self._extra()))
         for (kind, name), found in sorted(hashes.items()):
             state[kind][_legible(name)] = found
-        tensors = [t for e in self._engines().values() for t in e.model.parameters.values()]
+        tensors = [t for e in self._tracker.engines.values() for t in e.model.parameters.values()]
         for kind, variables in script_variables([t.shape for t in tensors]).items():
             state[kind] = {_legible(name): found for name, found in variables.items()}
         self._write(dict(state))
@@ -110,9 +110,6 @@ class Observer:
     def note_saved(self) -> None:
         if self.has_begun:
             self._write({}, is_saved=True)
-
-    def _engines(self) -> dict[str, Engine]:
-        return {"": self._engine, **self._tracker.engines}
 
     def _note(self, prefix: str, engine: Engine, _: range) -> None:
         for bucket in engine.layout.updated_buckets:
@@ -126,7 +123,7 @@ class Observer:
         """Of an ensemble, only the member that has the job's first rank is compared."""
         engine, job = self._engine, mpi().COMM_WORLD
         if self._world.rank == 0 and job.rank == 0:
-            is_exact = not any(one.settings.sends_sums for one in self._engines().values())
+            is_exact = not any(one.settings.sends_sums for one in self._tracker.engines.values())
             folder = _legible(self._folder)
             place = "" if self.leads else folder, engine.steps_taken, self._updates
             self._trial.add(Observation(*place, state, job.size, folder, is_exact, is_saved))
@@ -154,9 +151,14 @@ def checksum_at(start: int, words: HostArray) -> int:
     blocks = np.zeros((-(-words.size // BLOCK), BLOCK), np.uint64)
     blocks.reshape(-1)[: words.size] = words
     blocks ^= blocks >> np.uint64(32)  # Or the changed signs of two float64s would cancel.
-    factors = _mixed(np.arange(1, BLOCK + 1, dtype=np.uint64)) | np.uint64(1)
     places = np.arange(len(blocks), dtype=np.uint64) + np.uint64(start // BLOCK)
-    return int(_mixed(blocks @ factors + _mixed(places)).sum())
+    return int(_mixed(blocks @ _factors() + _mixed(places)).sum())
+
+
+@functools.cache
+def _factors() -> HostArray:
+    """An odd one for each place in a block."""
+    return _mixed(np.arange(1, BLOCK + 1, dtype=np.uint64)) | np.uint64(1)
 
 
 def _mixed(words: HostArray) -> HostArray:

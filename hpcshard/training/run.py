@@ -1,6 +1,5 @@
 """The training loop's frame: it resumes, counts steps, saves, logs and stops when told to."""
 
-import itertools
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -24,7 +23,6 @@ from hpcshard.launch.schedulers import current_scheduler
 from hpcshard.sharding.engine import Trainable, engine_of
 from hpcshard.sharding.loss_scale import LossScale
 from hpcshard.training.auditor import Auditor
-from hpcshard.training.batching import Batching
 from hpcshard.training.control import (
     CLOSES_RUN,
     IS_INTERRUPTED,
@@ -35,6 +33,7 @@ from hpcshard.training.control import (
     checked_hang_timeout,
     exchange_step,
 )
+from hpcshard.training.epochs import by_epoch, require_whole_epochs
 from hpcshard.training.logger import RunLogger
 from hpcshard.training.observer import Observer
 from hpcshard.training.sampler import Sampler, dealer_of
@@ -209,7 +208,7 @@ class Run:
                 self._save_changes()
             else:  # The script may catch it, and train on.
                 self._begun = None
-                for engine in (self._engine, *self._saver.tracker.engines.values()):
+                for engine in self._saver.tracker.engines.values():
                     engine.abandon_step()
 
     @property
@@ -250,13 +249,12 @@ class Run:
         """
         if self._sampler is None or self._dealer is None:
             raise HpcshardError("run.epochs needs to know the data. Pass sampler= to Run")
-        steps, batching = self._sampler.steps_in(total), self._dealer.batching
-        if batching.largest > batching.n and "drop_last" not in self._dealer.settings:
-            raise HpcshardError(
-                f"a batch of {batching.largest} spans several epochs of {batching.n} samples. "
-                "Pass drop_last=False to the Sampler"
-            )
-        return self._epochs(self.steps(steps), batching)
+        last = self._sampler.steps_in(total)
+        require_whole_epochs(self._dealer)
+        steps, batching = self.steps(last), self._dealer.batching
+        return by_epoch(
+            steps, batching, self._engine, self._saver.replay, self._folder.resumed_step
+        )
 
     def track(self, **objects: Any) -> None:
         """Save these with the run from now on, and restore them at once if it resumed. Collective.
@@ -313,26 +311,6 @@ class Run:
         finally:
             if loop == self._loops:  # An abandoned loop may be collected during a later one.
                 self._signals.is_holding = False
-
-    def _epochs(
-        self, steps: Iterator[int], batching: Batching
-    ) -> Iterator[tuple[int, Iterator[int]]]:
-        def rest_of_epoch(first: int, stop: int) -> Iterator[int]:
-            self._saver.replay.undo(after_loop=False)
-            yield first
-            yield from itertools.islice(steps, stop - first - 1)
-
-        for step in steps:
-            epoch = batching.span(step).epoch
-            stop = batching.first_step(epoch + 1)
-            if step == self._folder.resumed_step and step > batching.first_step(epoch):
-                self._saver.replay.hold()  # The code before the epoch's steps runs again.
-            yield epoch, rest_of_epoch(step, stop)
-            if self._engine.steps_taken < stop:
-                raise HpcshardError(
-                    f"epoch {epoch} was left at step {self._engine.steps_taken}, but ends at "
-                    f"{stop}. Take all its steps, or break out of both loops"
-                )
 
     def _steps(self, total: int) -> Iterator[int]:
         engine, must_vote = self._engine, True

@@ -80,7 +80,7 @@ class Sampler:
         batching = Batching(n or MAX_SAMPLES, batches, drop_last)
         order = None if n is None else SampleOrder(batching, seed, weights, lengths)
         self._dealer = dealer = Dealer(settings, batching, order, comms)
-        if advice := _idleness(dealer.assignment, -(-batching.largest // microbatch)):
+        if advice := _idleness(dealer.assignment, dealer.largest_count):
             comms.world.warn(advice)
 
     def at(self, step: int) -> list[Microbatch]:
@@ -133,6 +133,8 @@ class Dealer:
         """What the samples of a step depend on, and so what a resume must keep."""
         self.batching, self.comms, self._order = batching, comms, order
         self.assignment = Assignment.on(comms.grid, comms.presum)
+        self.largest_count: int = -(-batching.largest // settings["microbatch"])
+        """The most microbatches that a step has."""
 
     def count(self, step: int) -> int:
         """A step's microbatches, over all ranks."""

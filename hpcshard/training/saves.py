@@ -159,8 +159,7 @@ class RunSaver:
             )
 
     def _hash_states(self) -> dict[str, bytes]:
-        engines = {"": self._engine, **self.tracker.engines}
-        return {name: _hash_of(engine) for name, engine in engines.items()}
+        return {name: _hash_of(engine) for name, engine in self.tracker.engines.items()}
 
 
 def _hash_of(engine: Engine) -> bytes:

@@ -27,7 +27,8 @@ class Tracker:
         """Saved states that the script has yet to ask for. They stay in later checkpoints."""
         self._tracked: dict[str, Any] = {}
         self.objects: dict[str, Any] = {}
-        self.engines: dict[str, Engine] = {}
+        self.engines = {"": engine}
+        """The run's own, and the tracked optimizers' by name."""
         self._warned_of: set[str] = set()
 
     def add(self, name: str, tracked: Any) -> None:
@@ -66,7 +67,7 @@ class Tracker:
             name: Stateful(tracked.state_dict, tracked.load_state_dict)
             for name, tracked in self.objects.items()
         }
-        for name, engine in {"": self._engine, **self.engines}.items():
+        for name, engine in self.engines.items():
             parts |= {
                 f"{name}.{key}": part for key, part in engine.stateful.items() if part.schedule
             }
@@ -145,7 +146,7 @@ class Tracker:
             return False
         kinds = (swa.AveragedModel, *swa.AveragedModel.__subclasses__())
         states = (tracked.state_dict() for tracked in self.objects.values() if _is_module(tracked))
-        buffers = (engine.buffers for engine in (self._engine, *self.engines.values()))
+        buffers = (engine.buffers for engine in self.engines.values())
         saved = sum(key.endswith("n_averaged") for keys in (*states, *buffers) for key in keys)
 
         def count() -> int:

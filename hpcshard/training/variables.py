@@ -59,8 +59,8 @@ def is_scripts(kind: type) -> bool:
 
 def _is_scripts(module: str, file: str | None) -> bool:
     is_installed = "-packages" in (file or "") and module != "__main__"
-    is_standard = module.partition(".")[0] in (*sys.stdlib_module_names, "hpcshard")
-    return not (is_installed or is_standard)
+    package = module.partition(".")[0]
+    return not (is_installed or package in sys.stdlib_module_names or package == "hpcshard")
 
 
 def _walk(
